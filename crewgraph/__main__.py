@@ -1,0 +1,5 @@
+import sys
+
+from crewgraph.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""The contract of a store: an append-only list of opaque entries per run, with one owner at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from crewgraph.errors import RunLocked
+
+SESSION = "session"
+"""The status of a log that holds a conversation rather than a run. Listings leave these out."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunInfo:
+    """One row of a listing. A run that says it is running but has no live owner is `crashed`."""
+
+    run_id: str
+    node: str
+    status: str
+    created: float
+    updated: float
+    summary: dict[str, Any]
+
+
+@dataclass(slots=True)
+class Claim:
+    """The right to write to a run. `info` and `entries` are the run as it was found."""
+
+    info: RunInfo
+    epoch: int
+    entries: list[bytes]
+
+
+class Store(Protocol):
+    """Keeps runs. `crewgraph.testing.check_store` tests an implementation."""
+
+    async def claim(self, run_id: str, node: str | None = None) -> Claim:
+        """Become the owner, or raise `RunLocked`. A missing run is created if `node` names its top node."""
+
+    async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
+        """Commit an entry, so that it survives this process. With `flush`, all of them survive a power cut.
+
+        An empty entry only flushes. Raises `RunLocked` if the run has had another owner since the claim.
+        """
+
+    async def release(self, claim: Claim, status: str, summary: dict[str, Any], entry: bytes = b"") -> None:
+        """Append a last entry, set the status, flush and give up the run, all in one transaction."""
+
+    async def delete(self, claim: Claim) -> None:
+        """Remove a run that the caller owns."""
+
+    async def read(self, run_id: str) -> tuple[RunInfo, list[bytes]]:
+        """A run and its entries, without owning it. Raises `RunNotFound`."""
+
+    async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
+        """Runs, newest first."""
+
+    async def send(self, run_id: str, message: bytes) -> None:
+        """Leave a message for the run's present owner. The next claim discards any that were not received."""
+
+    async def receive(self, claim: Claim) -> list[bytes]:
+        """Take the waiting messages. Owners poll this, so it is cheap, and it may lag by 100 ms."""
+
+    async def close(self) -> None:
+        """Free connections and locks."""
+
+
+def locked(run_id: str) -> RunLocked:
+    return RunLocked(
+        f"run {run_id!r} is being run by another process or thread. "
+        "Wait for it to end, or stop it with `crewgraph cancel`."
+    )
+
+
+def taken_over(run_id: str) -> RunLocked:
+    return RunLocked(f"run {run_id!r} was taken over by another owner, so this one has stopped and wrote nothing more.")

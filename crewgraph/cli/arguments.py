@@ -1,0 +1,90 @@
+"""Every command and flag. A command's module is imported only when it is run."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+TARGET = "FILE[:NAME]"
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="crewgraph", description="Run durable crews of agents.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True, parser_class=_Command)
+
+    def command(name: str, handler: str, about: str, *positional: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=about, description=about)
+        sub.set_defaults(handler=handler)
+        for argument in positional:
+            sub.add_argument(argument, metavar=TARGET if argument == "target" else argument.upper())
+        sub.add_argument("--store", help="a SQLite path (default: $CREWGRAPH_STORE, else .crewgraph/runs.db)")
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        sub.add_argument("--traceback", action="store_true", help="show where an error came from")
+        return sub
+
+    run = command("run", "running.run", "Run a crew, an agent or any other node.", "target")
+    _inputs(run)
+    run.add_argument("--run-id", help="name the run; the same command then resumes it")
+    run.add_argument("--session", help="the conversation that this run continues")
+    run.add_argument("--batch", metavar="FILE", help="run once for each line of a text or .jsonl file")
+    run.add_argument("--estimate", action="store_true", help="print the likely cost, and run nothing")
+    _running(run)
+
+    resume = command("resume", "running.resume", "Go on with a run that paused, failed or was stopped.", "run_id")
+    resume.add_argument("--answer", action="append", default=[], metavar="ID=VALUE", help="answer a pause")
+    resume.add_argument("--dry-run", action="store_true", help="show what would be kept and what would run")
+    _running(resume, again=True)
+
+    fork = command("fork", "running.fork", "Start a new run from an old one's finished work.", "run_id")
+    fork.add_argument("--from", dest="task", required=True, help="the task to do again, with all that follows it")
+    fork.add_argument("--run-id", dest="new_id", help="name the new run")
+    _running(fork, again=True)
+
+    runs = command("runs", "records.runs", "List runs, newest first.")
+    runs.add_argument("--status", choices=["running", "crashed", "paused", "failed", "cancelled", "completed"])
+    runs.add_argument("--limit", type=int, default=20)
+    command("show", "records.show_run", "Show a run's tasks, costs, pauses and output.", "run_id")
+    command("cancel", "records.cancel", "Stop a run. It can still be resumed.", "run_id")
+    prune = command("prune", "records.prune", "Delete old completed runs and expired sessions.")
+    prune.add_argument("--older-than", default="30d", metavar="AGE", help="such as 90m, 12h or 7d (default: 30d)")
+
+    _inputs(command("validate", "running.validate", "Check a definition, without running it.", "target"))
+    return parser.parse_args(argv)
+
+
+def _inputs(sub: argparse.ArgumentParser) -> None:
+    sub.add_argument("prompt", nargs="?", metavar="PROMPT", help="an agent's prompt, or the only input")
+    about = "an input, as text or as a JSON list or object; repeat a key to make a list"
+    sub.add_argument("--input", action="append", default=[], metavar="KEY=VALUE", help=about)
+    about = "an input from a file: its text, or an image or PDF to attach"
+    sub.add_argument("--input-file", action="append", default=[], metavar="KEY=PATH", help=about)
+
+
+def _running(sub: argparse.ArgumentParser, *, again: bool = False) -> None:
+    sub.add_argument("--model", help="for agents that name none (default: $CREWGRAPH_MODEL)")
+    sub.add_argument("--budget-usd", type=float, metavar="N", help="a cap on the whole run")
+    sub.add_argument("--on-change", choices=["rerun", "keep"], help="what to do with finished work that was edited")
+    sub.add_argument("--quiet", "-q", action="store_true", help="show no progress")
+    if again:
+        sub.add_argument("--file", metavar=TARGET, help="the run's definition, if it has moved")
+
+
+class _Command(argparse.ArgumentParser):
+    """Lets a prompt come after the flags as well as before them."""
+
+    _mixing = False
+
+    def parse_known_args(self, args=None, namespace=None):  # type: ignore[no-untyped-def]
+        if self._mixing or "--" in args:
+            return super().parse_known_args(args, namespace)
+        self._mixing = True
+        return self.parse_known_intermixed_args(args, namespace)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from importlib.metadata import version
+
+        print(f"crewgraph {version('crewgraph')}")
+        parser.exit()

@@ -1,0 +1,144 @@
+"""The commands that load a definition: run, resume, fork and validate."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+from dataclasses import asdict, replace
+from typing import Any
+
+from crewgraph.checkpoints.opening import locate
+from crewgraph.cli import values
+from crewgraph.cli.output import say, show, show_json, show_table, show_value
+from crewgraph.cli.pauses import ask_at_terminal, explain
+from crewgraph.cli.telemetry import exporting
+from crewgraph.crews.estimate import estimate
+from crewgraph.engine.launch import command
+from crewgraph.engine.node import Node
+from crewgraph.engine.result import Result
+from crewgraph.engine.runs import Runs, StoredRun
+from crewgraph.engine.usage import Budget
+from crewgraph.errors import InvalidAnswer, RunFailed, RunLocked, UsageError
+from crewgraph.specs.loading import BATCH, load
+from crewgraph.viz.progress import watch
+
+_CODES = {"completed": 0, "failed": 1, "paused": 3, "cancelled": 130}
+
+
+def run(args: argparse.Namespace) -> int:
+    given = values.run_input(args)
+    if args.batch:
+        if given is not None:
+            raise UsageError("--batch gives the inputs, so leave out the prompt and --input.")
+        given = values.batch_inputs(args.batch)
+    node = _load(args.target + BATCH * bool(args.batch))
+    if args.estimate:
+        guess = estimate(node, given, model=args.model)
+        show_json(guess.to_dict()) if args.json else show(str(guess))
+        return 0
+    return _drive(args, node, given, node.budget, run_id=args.run_id, session=args.session)
+
+
+def resume(args: argparse.Namespace) -> int:
+    stored = Runs(args.store).get(args.run_id)
+    pending = stored.history.pending
+    answers = {id: values.answer_from(text, pending.get(id)) for id, text in values.pairs(args.answer, "--answer")}
+    node = _definition_of(stored, args)
+    if args.dry_run:
+        outlook = node.preview(args.run_id, store=args.store, model=args.model, on_change=args.on_change)
+        if args.json:
+            show_json([asdict(step) for step in outlook])
+        else:
+            show_table((step.action, step.path or node.name, step.reason) for step in outlook)
+        return 0
+    try:
+        return _drive(args, node, None, _budget_of(stored, node), run_id=args.run_id, answers=answers)
+    except RunLocked:
+        if not answers:
+            raise
+        Runs(args.store).answer(args.run_id, answers)
+        say(f"Run {args.run_id} is live, and has been given the answers.")
+        return 0
+
+
+def fork(args: argparse.Namespace) -> int:
+    stored = Runs(args.store).get(args.run_id)
+    node = _definition_of(stored, args)
+    new_id = Runs(args.store).fork(args.run_id, args.task, new_id=args.new_id)
+    say(f"Forked {args.run_id} as {new_id}")
+    return _drive(args, node, None, _budget_of(stored, node), run_id=new_id)
+
+
+def validate(args: argparse.Namespace) -> int:
+    node = _load(args.target)
+    node.validate(values.run_input(args))
+    if args.json:
+        show_json({"valid": True, "name": node.name, "kind": node.kind, "inputs": dict(node.inputs)})
+    else:
+        inputs = ", ".join(name + " (optional)" * (not required) for name, required in node.inputs.items())
+        show(f"{node} is valid." + f" Its inputs: {inputs}." * bool(inputs))
+    return 0
+
+
+def _load(target: str) -> Node:
+    with contextlib.redirect_stdout(sys.stderr):
+        return load(target)
+
+
+def _definition_of(stored: StoredRun, args: argparse.Namespace) -> Node:
+    """Load a run's node, and go to the folder that it ran in, where its relative paths mean what they meant."""
+    if not (target := args.file or stored.header.get("source")):
+        raise UsageError(f"run {args.run_id!r} does not know which file defines it. Pass --file FILE[:NAME].")
+    node, folder = _load(target), stored.header.get("folder", ".")
+    if os.path.isdir(folder) and not os.path.samefile(folder, "."):
+        where = str(locate(args.store))
+        args.store = where if "://" in where else os.path.abspath(os.path.expanduser(where))
+        os.chdir(folder)
+    return node
+
+
+def _budget_of(stored: StoredRun, node: Node) -> Budget | None:
+    return Budget(**limits) if (limits := stored.header.get("budget")) else node.budget
+
+
+def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | None, **options: Any) -> int:
+    if args.budget_usd is not None:
+        options["budget"] = replace(budget or Budget(), usd=args.budget_usd)
+    options |= {"store": args.store, "model": args.model, "on_change": args.on_change}
+    interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not args.json
+    with exporting(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        result, error = _attempt(args, node, given, options)
+        while (
+            interactive
+            and result.pending
+            and result.status == "paused"
+            and (answers := ask_at_terminal(result.pending))
+        ):
+            try:
+                result, error = _attempt(args, node, None, options | {"run_id": result.run_id, "answers": answers})
+            except InvalidAnswer as refusal:
+                say(str(refusal))
+                result, error = _attempt(args, node, None, options | {"run_id": result.run_id, "answers": None})
+    if args.json:
+        show_json(result.to_dict() | ({"error": error} if error else {}))
+    elif result.status == "completed":
+        show_value(result.to_dict()["output"])
+    if error or not args.quiet or result.status != "completed":
+        say(error or f"Run {result.run_id} {result.status}: {result.usage}")
+    line = command("resume", result.run_id, args.store)
+    if result.status == "paused":
+        explain(result.pending, line)
+    elif result.status != "completed" and line:
+        say(f"To go on from where it stopped: {line}")
+    return _CODES[result.status]
+
+
+def _attempt(args: argparse.Namespace, node: Node, given: Any, options: Any) -> tuple[Result, str | None]:
+    try:
+        return node.run(given, **options) if args.quiet else watch(node.stream(given, **options)), None
+    except RunFailed as failure:
+        if args.traceback:
+            raise
+        return failure.result, str(failure)

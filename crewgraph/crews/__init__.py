@@ -1,0 +1,1 @@
+"""Putting nodes together: tasks, crews, their modes, and supervisors."""

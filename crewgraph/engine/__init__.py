@@ -1,0 +1,1 @@
+"""The five mechanisms that every feature is built from: journal, scheduler, ledger, events and middleware."""

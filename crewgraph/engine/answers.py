@@ -1,0 +1,49 @@
+"""Checks answers against the pauses that they are for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from crewgraph.checkpoints.encoding import dumps
+from crewgraph.engine.history import History, Pending
+from crewgraph.engine.usage import Budget
+from crewgraph.errors import InvalidAnswer, listed
+
+
+def encode_answers(run_id: str, history: History, answers: Mapping[str, Any]) -> dict[str, bytes]:
+    """The answers to record. One that was already given, word for word, is left out: a retry is harmless."""
+    encoded = {}
+    for id, answer in answers.items():
+        data = dumps(answer, f"the answer to {id}")
+        if id in history.pending:
+            _check(history.pending[id], answer)
+            encoded[id] = data
+        elif id not in history.answers:
+            waits = listed(
+                [f"{pending.id} ({pending.kind} at {pending.path or 'the top'})" for pending in history.waiting()]
+            )
+            raise InvalidAnswer(
+                f"run {run_id!r} is not waiting for {id!r}. It waits for{':' + waits if waits else ' nothing.'}"
+            )
+        elif history.answers[id] != data:
+            raise InvalidAnswer(f"{id!r} of run {run_id!r} was already answered, and an answer is final.")
+    return encoded
+
+
+def _check(pending: Pending, answer: Any) -> None:
+    if pending.kind == "approval":
+        fits, takes = isinstance(answer, bool | dict), "True, False or a dict of edited arguments"
+    elif pending.kind == "unknown_outcome":
+        fits = isinstance(answer, bool) or (isinstance(answer, dict) and set(answer) == {"result"})
+        takes = 'True (run it again), False (leave the outcome unknown) or {"result": ...}'
+    elif pending.kind == "budget":
+        limits = pending.budget or {}
+        fits = isinstance(answer, Budget) and any(
+            answer.limits.get(name, old + 1) > old for name, old in limits.items()
+        )
+        takes = f"a Budget larger than {limits}"
+    else:
+        return  # a question's type is in the code, which checks the answer when it gets there
+    if not fits:
+        raise InvalidAnswer(f"{pending.id} ({pending.kind}) takes {takes}, but got {answer!r}.")

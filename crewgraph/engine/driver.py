@@ -1,0 +1,291 @@
+"""Takes one run from its claim to its release. `run`, `arun`, `stream` and the rest are views of this."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from crewgraph.checkpoints import Store, StoreLike, open_store
+from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.checkpoints.opening import MEMORY, locate
+from crewgraph.engine import launch, sessions
+from crewgraph.engine.answers import encode_answers
+from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.history import History
+from crewgraph.engine.journal import Journal
+from crewgraph.engine.ledger import budgeted
+from crewgraph.engine.middleware import Chain
+from crewgraph.engine.result import Result
+from crewgraph.engine.run import Outlook, Pause, Run
+from crewgraph.engine.scope import Inherited, Scope
+from crewgraph.engine.sessions import Seat, Session
+from crewgraph.engine.usage import Budget
+from crewgraph.engine.values import Input, Value
+from crewgraph.errors import (
+    InvalidAnswer,
+    InvalidGraph,
+    RunChanged,
+    RunFailed,
+    RunLocked,
+    RunNotFound,
+    StoreError,
+    UsageError,
+    describe,
+    suggest,
+)
+
+if TYPE_CHECKING:
+    from crewgraph.engine.node import Node
+
+POLL = 0.2
+"""Seconds between looks at the inbox."""
+
+
+class RunOptions(TypedDict, total=False):
+    run_id: str | None
+    store: StoreLike
+    budget: Budget | None
+    session: str | Session | None
+    deps: Any
+    answers: Mapping[str, Any] | None
+    on_change: Literal["rerun", "keep"] | None
+    model: str | None
+
+
+class Driver:
+    def __init__(self, node: Node, input: Any, options: RunOptions, *, must_exist: bool = False) -> None:
+        _check(options)
+        self.node, self.options, self.must_exist = node, options, must_exist
+        self.run_id = options.get("run_id") or launch.new_run_id()
+        self.subscribers: list[Subscriber] = []
+        """Each gets an event once all that came before it is committed."""
+        self.header: dict[str, Any] = {}
+        self._input = None if input is None else launch.store_input(input, Chain(node.middleware))
+        self._stopping = False
+        self._pass: asyncio.Task[Value | BaseException] | None = None
+        if self._input is not None or options.get("run_id") is None:
+            self._validated(self._input)
+
+    def stop(self) -> None:
+        """End the run soon, resumably. Call this on the run's own loop."""
+        if self._pass is not None and not self._stopping:
+            self._pass.cancel()
+        self._stopping = True
+
+    async def preview(self) -> list[Outlook]:
+        async with open_store(self.options.get("store"), self.node) as store:
+            _, history = await sessions.load(store, self.run_id)
+        return (await self._dry_pass(history, self._settle(history)))[0].outlook
+
+    async def drive(self) -> Result:
+        async with open_store(self.options.get("store"), self.node) as store:
+            journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
+            try:
+                run, given, outcome, seat = await self._prepare(store, journal)
+            except BaseException:
+                await journal.abandon()
+                raise
+            try:
+                async with run.exit:
+                    if outcome is None:
+                        run, outcome = await self._work(journal, run, given, seat)
+                if seat is not None and isinstance(outcome, Value):
+                    await journal.commit(flush=True)
+                    turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))
+                    await sessions.finish(store, seat.name, self.run_id, journal.history, turn)
+            except BaseException as error:
+                outcome = error
+            result = await self._finish(journal, run, outcome)
+            unreachable = self.options.get("run_id") is None and locate(self.options.get("store")) == MEMORY
+            if unreachable and result.status == "completed":
+                await store.delete(await store.claim(self.run_id))
+        return self._conclude(run, outcome, result)
+
+    # Before any work
+
+    def _validated(self, stored: bytes | None) -> Input:
+        given = launch.load_input(stored)
+        if faults := self.node.all_faults(given):
+            raise InvalidGraph(str(self.node), faults)
+        return given
+
+    def _settle(self, history: History) -> Input:
+        """Combine the options with what the run stored, and return its input."""
+        options, stored = self.options, history.root.note("run:header", {})
+        session, budget = options.get("session"), options.get("budget")
+        name = session.name if isinstance(session, Session) else session
+        if stored and name not in (None, stored.get("session")):
+            raise UsageError(f"run {self.run_id!r} was not started in session {name!r}. Use a new run id.")
+        chosen = options.get("model") or stored.get("chosen_model")
+        self.header = stored | {
+            "trace": stored.get("trace") or os.urandom(24).hex(),
+            "source": launch.source_of(self.node) or stored.get("source"),
+            "folder": stored.get("folder") or os.getcwd(),
+            "chosen_model": chosen,
+            "model": chosen or os.environ.get("CREWGRAPH_MODEL") or stored.get("model"),
+            "budget": vars(budget) if budget else stored.get("budget"),
+            "session": name or stored.get("session"),
+        }
+        return self._validated(self._input or history.root.notes.get("run:input"))
+
+    async def _prepare(
+        self, store: Store, journal: Journal
+    ) -> tuple[Run, Input, Value | BaseException | None, Seat | None]:
+        """Refuse whatever can be refused for free, and only then write. The value is a finished run's output."""
+        history, options = journal.history, self.options
+        if self.must_exist and journal.is_new:
+            raise RunNotFound(self.run_id, store)
+        if journal.claim.info.node != self.node.name and not options.get("on_change"):
+            raise RunChanged(self.run_id, [f"it was started by {journal.claim.info.node!r}, not by {self.node}"])
+        given = self._settle(history)
+        answers = encode_answers(self.run_id, history, options.get("answers") or {})
+        run, output = self._new_run(history, journal), None
+        if not journal.is_new:
+            dry, output = await self._dry_pass(history, given)
+            changes = [f"{it.path or self.node}: {it.reason}" for it in dry.outlook if it.action == "rerun"]
+            if changes and not options.get("on_change"):
+                raise RunChanged(self.run_id, changes)
+            if output is not None and journal.claim.info.status == "completed" and not options.get("on_change"):
+                run.outputs = dry.outputs
+                return run, given, output, None
+
+        session, seat = options.get("session") or self.header["session"], None
+        if isinstance(session, str):
+            session = Session(session)
+        shared = session.budget if session else None
+        if output is None and (faults := self.node.obstacles_to_run(run.model, run.budget, shared)):
+            raise InvalidGraph(str(self.node), faults)
+        if session:
+            seat = await sessions.join(store, session, self.run_id, self.header.get("turns"))
+            self.header["turns"] = seat.turns
+        for name, data in (("run:header", dumps(self.header)), ("run:input", self._input)):
+            if data is not None and data != history.root.notes.get(name):
+                journal.write("note", history.root, name, data)
+        for id, data in answers.items():
+            journal.write("answer", history.root, id, data)
+        return run, given, None, seat
+
+    async def _dry_pass(self, history: History, given: Input) -> tuple[Run, Value | None]:
+        run = self._new_run(history, None)
+        outcome = await self._enter(run, given, None)
+        if isinstance(outcome, asyncio.CancelledError):
+            raise outcome
+        return run, outcome if isinstance(outcome, Value) else None
+
+    # The work
+
+    def _new_run(self, history: History, journal: Journal | None) -> Run:
+        run = Run(self.run_id, history, journal, self.header["model"], self.options.get("deps"))
+        run.on_change = self.options.get("on_change")
+        run.budget = self.header["budget"] and Budget(**self.header["budget"])
+        if journal is not None and self.subscribers:
+            run.subscribers.append(lambda event: journal.when_committed(lambda: self._publish(event)))
+        if journal is not None and "opentelemetry.trace" in sys.modules:  # or else no provider can be set
+            from crewgraph.engine.spans import subscribe
+
+            subscribe(run, self.header)
+        return run
+
+    def _root(self, run: Run) -> Scope:
+        return Scope(run, run.history.root, None, Inherited(Chain(self.node.middleware)))
+
+    async def _enter(self, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
+        scope = self._root(run)
+        try:
+            async with AsyncExitStack() as stack:
+                if seat is not None:
+                    scope.hand_down(conversation=seat.messages)
+                    if seat.budget is not None:
+                        await stack.enter_async_context(budgeted(scope, seat.owner, seat.budget, seat.spent))
+                return await self.node.enter(scope, given)
+        except BaseException as error:
+            scope.reopen(error)
+            return error
+
+    async def _work(
+        self, journal: Journal, run: Run, given: Input, seat: Seat | None
+    ) -> tuple[Run, Value | BaseException]:
+        journal.on_broken = self.stop
+        run.emit("run_started", "", {"node": self.node.name, "resumed": not journal.is_new})
+        while not self._stopping:
+            task = self._pass = asyncio.create_task(self._enter(run, given, seat))
+            try:
+                while not (await asyncio.wait([task], timeout=POLL))[0]:
+                    await self._read_inbox(journal)
+            except BaseException:
+                self.stop()
+                await asyncio.wait([task])
+                raise
+            outcome = asyncio.CancelledError() if task.cancelled() else task.result()
+            if not (isinstance(outcome, Pause) and any(id in journal.history.answers for id in run.open)):
+                return run, outcome
+            run.open.clear()  # an answer came in while other work went on
+        return run, asyncio.CancelledError()
+
+    async def _read_inbox(self, journal: Journal) -> None:
+        for message in map(loads, await journal.store.receive(journal.claim)):
+            if "cancel" in message:
+                self.stop()
+            for id, answer in message.get("answers", {}).items():
+                if id in journal.history.pending:
+                    journal.write("answer", journal.history.root, id, answer.encode())
+
+    # After it
+
+    async def _finish(self, journal: Journal, run: Run, outcome: Value | BaseException) -> Result:
+        history, summary = journal.history, dict[str, Any]()
+        if isinstance(outcome, Value):
+            status, outline = "completed", self._root(run).stored(outcome.outline())
+            if outline != history.root.notes.get("output"):
+                journal.write("note", history.root, "output", outline)
+        elif isinstance(outcome, Pause):
+            status = "paused"
+        elif isinstance(outcome, Exception) or (isinstance(outcome, asyncio.CancelledError) and not self._stopping):
+            status, summary["error"] = "failed", loads(self._root(run).stored(self._explain(run, outcome)[:2000]))
+        else:
+            status = "cancelled"
+        if status in ("completed", "paused"):
+            for id in [id for id in history.pending if id not in run.open]:
+                journal.write("answer", history.root, id)
+        result = Result(self.run_id, status, history, outcome if isinstance(outcome, Value) else None, run.outputs)
+        await journal.close(
+            status, loads(dumps(summary | {"usage": result.usage.changes(), "pending": len(result.pending)}))
+        )
+        run.emit("run_finished", "", {"status": status, "result": result})
+        return result
+
+    def _explain(self, run: Run, error: BaseException) -> str:
+        path = next((path for path, known in run.failures if known is error), "")
+        return f"{path or self.node}: {describe(error)}".encode(errors="backslashreplace").decode()
+
+    def _conclude(self, run: Run, outcome: Value | BaseException, result: Result) -> Result:
+        if isinstance(outcome, StoreError | RunLocked | RunChanged):
+            raise outcome
+        if isinstance(outcome, BaseException) and result.status == "failed":
+            raise RunFailed(f"run {self.run_id!r} failed at {self._explain(run, outcome)}", result) from outcome
+        if isinstance(outcome, BaseException) and not isinstance(outcome, Pause | asyncio.CancelledError):
+            raise outcome
+        if run.rejections:
+            raise InvalidAnswer(f"run {self.run_id!r} is still paused: {'; '.join(run.rejections)}")
+        return result
+
+    def _publish(self, event: Event) -> None:
+        for subscriber in self.subscribers:
+            subscriber(event)
+
+
+def _check(options: RunOptions) -> None:
+    if launch.importing():
+        raise UsageError('this file starts a run when it is imported. Put the call under `if __name__ == "__main__":`.')
+    for name in options.keys() - RunOptions.__annotations__.keys():
+        raise TypeError(f"a run has no option {name!r}.{suggest(name, RunOptions.__annotations__)}")
+    if (run_id := options.get("run_id")) is not None:
+        launch.check_run_id(run_id)
+    if options.get("on_change") not in (None, "rerun", "keep"):
+        raise UsageError(f'on_change={options["on_change"]!r} must be "rerun" or "keep".')
+    if not isinstance(options.get("budget"), Budget | None):
+        raise UsageError(f"budget={options['budget']!r} must be a Budget, such as Budget(usd=1).")

@@ -1,0 +1,146 @@
+"""The write side of a run's log.
+
+`write` only queues a record. One writer commits whatever is queued, so records that are ready together share
+a transaction. Code that is about to do real work first awaits `commit`, which is what puts every step on
+disk before anything that depends on it starts. An unflushed commit is flushed within `FLUSH_WITHIN`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from crewgraph.checkpoints import Claim, Store
+from crewgraph.checkpoints.records import Records
+from crewgraph.engine.history import History, Step
+from crewgraph.errors import CrewgraphError, StoreError, describe
+
+FLUSH_WITHIN = 0.08
+
+
+class Journal:
+    def __init__(self, store: Store, claim: Claim) -> None:
+        self.store, self.claim = store, claim
+        self._records = Records(claim.info.run_id)
+        self.history = History(self._records.read(claim.entries))
+        self.is_new = not claim.entries
+        claim.entries = []
+        self.broken: CrewgraphError | None = None
+        self.on_broken: Callable[[], object] = lambda: None
+        self._loop = asyncio.get_running_loop()
+        self._lines: list[bytes] = []
+        self._waiters: list[asyncio.Future[None]] = []
+        self._callbacks: list[Callable[[], object]] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._flush_wanted = False
+        self._flush_timer: asyncio.TimerHandle | None = None
+        self._in_flight: list[asyncio.Future[None]] | None = None
+
+    @classmethod
+    async def open(cls, store: Store, run_id: str, node: str | None = None) -> Journal:
+        """Claim a run and read it. A missing one is created if `node` is given."""
+        claim = await store.claim(run_id, node)
+        try:
+            return cls(store, claim)
+        except BaseException:
+            await store.release(claim, claim.info.status, claim.info.summary)
+            raise
+
+    def write(self, kind: str, step: Step, label: str = "", payload: bytes = b"", at: float | None = None) -> None:
+        at = at or time.time()
+        self.history.apply(kind, step, at, label, payload)
+        self._lines.append(self._records.line(kind, step.path, at, label, payload))
+        if self._writer is None:
+            self._wake()
+
+    async def commit(self, *, flush: bool = False) -> None:
+        """Wait until all that was written is committed, or with `flush` is safe from a power cut."""
+        if self.broken is not None:
+            raise self.broken
+        if flush:
+            self._flush()
+        waiters = self._waiters if self._lines or flush else self._in_flight
+        if waiters is not None:
+            waiter = self._loop.create_future()
+            waiters.append(waiter)
+            await waiter
+            if self.broken is not None:
+                raise self.broken
+
+    def when_committed(self, callback: Callable[[], object]) -> None:
+        """Call back, in order, once all that was written is committed. After a failed write, never."""
+        if self._writer is not None:
+            self._callbacks.append(callback)
+        elif self.broken is None:
+            callback()
+
+    async def close(self, status: str, summary: dict[str, Any]) -> None:
+        """Write what is left, flush, and give up the run."""
+        last, self._lines = self._lines, []
+        callbacks, self._callbacks = self._callbacks, []
+        await self._stop()
+        if self.broken is not None:
+            try:
+                await self.store.release(self.claim, "failed", summary)
+            finally:
+                raise self.broken
+        await self.store.release(self.claim, status, summary, Records.entry(last))
+        for callback in callbacks:
+            callback()
+
+    async def abandon(self) -> None:
+        """Give up the run as it was found, dropping what is not yet written."""
+        self._lines = []
+        await self._stop()
+        if self.is_new:
+            await self.store.delete(self.claim)
+        else:
+            await self.store.release(self.claim, self.claim.info.status, self.claim.info.summary)
+
+    async def _stop(self) -> None:
+        while self._writer is not None and not self._writer.done():
+            await asyncio.wait([self._writer])
+        if self._flush_timer is not None:
+            self._flush_timer.cancel()
+
+    def _flush(self) -> None:
+        self._flush_wanted = True
+        if self._writer is None:
+            self._wake()
+
+    def _wake(self) -> None:
+        if self.broken is None:
+            self._writer = self._loop.create_task(self._drain())
+
+    async def _drain(self) -> None:
+        try:
+            while self._lines or self._flush_wanted or self._callbacks:
+                lines, self._lines = self._lines, []
+                flush, self._flush_wanted = self._flush_wanted, False
+                callbacks, self._callbacks = self._callbacks, []
+                self._in_flight, self._waiters = self._waiters, []
+                if flush and self._flush_timer is not None:
+                    self._flush_timer.cancel()
+                    self._flush_timer = None
+                elif lines and not flush and self._flush_timer is None:
+                    self._flush_timer = self._loop.call_later(FLUSH_WITHIN, self._flush)
+                if lines or flush:
+                    await self.store.append(self.claim, Records.entry(lines), flush=flush)
+                for callback in callbacks:
+                    callback()
+                _release(self._in_flight)
+        except BaseException as error:
+            known = isinstance(error, CrewgraphError) and error
+            self.broken = known or StoreError(f"a write to the store {self.store} failed: {describe(error)}")
+            _release([*(self._in_flight or ()), *self._waiters])
+            self.on_broken()
+        finally:
+            self._writer = self._in_flight = None
+
+
+def _release(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

@@ -1,0 +1,115 @@
+"""The three wrap points: around a node, a model call and a tool call."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.engine.context import Context
+from crewgraph.engine.history import WRAPPED
+from crewgraph.engine.run import Pause
+from crewgraph.engine.scope import Scope
+from crewgraph.engine.typed import Codec
+from crewgraph.engine.values import Value
+
+T = TypeVar("T")
+Next: TypeAlias = Callable[[Any], Awaitable[Any]]
+Hook: TypeAlias = Callable[[Context, Any, Next], Awaitable[Any]]
+
+
+class Middleware:
+    """Override any of the hooks. All nodes below the one that lists it inherit it, delegates included.
+
+    A hook may change the call with `call.replace(...)`, pass it to `next` any number of times, and change the
+    result. Both the real call and the hook's result are recorded, so neither happens again on resume.
+    """
+
+    tools: Sequence[Any] = ()
+    """Tools that an agent may call once this middleware has added them to a request."""
+
+    replays: ClassVar[bool] = False
+    """Set for a `model` hook that keeps `ctx.state`. It is then run again over recorded calls, outside the
+    other hooks, and its own result is not recorded, so it must decide the same way each time."""
+
+    async def node(self, ctx: Context, call: Any, next: Next) -> Any:
+        """Around an agent, function, crew, loop or supervisor. `call` is a `NodeCall`; return its output."""
+        return await next(call)
+
+    async def model(self, ctx: Context, request: Any, next: Next) -> Any:
+        """Around a model call. `request` is a `Request`; return a `Reply`."""
+        return await next(request)
+
+    async def tool(self, ctx: Context, call: Any, next: Next) -> Any:
+        """Around a tool call. `call` is a `ToolCall`; return its result, or raise `ToolError` to refuse it."""
+        return await next(call)
+
+    def redact(self, text: str) -> str:
+        """Rewrite every text before it is recorded. The run itself goes on with the rewritten text."""
+        return text
+
+
+class Chain:
+    """The middleware in force at a step, outermost first, sorted by hook."""
+
+    def __init__(self, members: Sequence[Middleware] = ()) -> None:
+        self.members = tuple(members)
+
+        def overriding(hook: str) -> list[Middleware]:
+            return [member for member in members if getattr(type(member), hook) is not getattr(Middleware, hook)]
+
+        self.node: list[Hook] = [member.node for member in overriding("node")]
+        self.tool: list[Hook] = [member.tool for member in overriding("tool")]
+        self.model: list[Hook] = [member.model for member in overriding("model") if not member.replays]
+        self._redactors = overriding("redact")
+        self.redact = self._redact if self._redactors else None
+
+    def plus(self, members: Sequence[Middleware]) -> Chain:
+        return Chain([*self.members, *(member for member in members if member not in self.members)])
+
+    def _redact(self, data: bytes) -> bytes:
+        def clean(value: Any) -> Any:
+            if isinstance(value, str):
+                return functools.reduce(lambda text, member: member.redact(text), self._redactors, value)
+            if isinstance(value, dict):
+                return {clean(key): clean(member) for key, member in value.items()}
+            return [clean(item) for item in value] if isinstance(value, list) else value
+
+        return dumps(clean(loads(data)))
+
+
+async def through(
+    scope: Scope, hooks: Sequence[Hook], call: Any, real: Callable[[Scope, Any], Awaitable[T]], tag: str = "retry"
+) -> T:
+    """Pass a call through hooks. The first real call is this step; any later one is the step `tag:n` below it."""
+    ctx = Context(scope, f"{tag}-")
+    counter = itertools.count()
+
+    def layer(at: int, call: Any) -> Awaitable[T]:
+        if at < len(hooks):
+            return hooks[at](ctx, call, functools.partial(layer, at + 1))
+        number = next(counter)
+        return real(scope.child(f"{tag}:{number}") if number else scope, call)
+
+    return await ctx.supervise(layer(0, call))
+
+
+async def wrapped(
+    scope: Scope, hooks: Sequence[Hook], call: Any, real: Callable[[Scope, Any], Awaitable[Any]], codec: Codec
+) -> Value:
+    """`through`, with the hooks' result recorded beside the real call's."""
+    step, run = scope.step, scope.run
+    if WRAPPED in step.notes or run.dry:
+        return scope.replay(step.notes.get(WRAPPED), codec)
+    await run.commit()
+    result = await through(scope, hooks, call, real)
+    if scope.open:
+        raise Pause
+    data = codec.dump(result, "the middleware's result")
+    redact = scope.inherited.chain.redact
+    if not step.fingerprint and scope.fingerprint:  # no real call was made to record it
+        run.write("keep", step, scope.fingerprint)
+    run.write("note", step, WRAPPED, redact(data) if redact else data)
+    return Value(step.notes[WRAPPED], codec, step.path)

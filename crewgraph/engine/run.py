@@ -1,0 +1,96 @@
+"""The state of one pass over a run, which all its steps share."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Hashable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from crewgraph.checkpoints.sharing import Closable, shared
+from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.history import History, Step
+from crewgraph.engine.journal import Journal
+from crewgraph.engine.usage import Budget
+from crewgraph.engine.values import Value
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Closable)
+
+MAX_THREADS = 256
+
+log = logging.getLogger("crewgraph")
+
+
+class Pause(BaseException):
+    """Unwinds a branch that has to wait. It is no `Exception`, so that `except Exception` lets it pass."""
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What a resume would do with one step: `keep`, `rerun`, `recheck` or `run`."""
+
+    path: str
+    action: str
+    reason: str = ""
+
+
+class Run:
+    """Without a journal, the pass is dry: it replays what is recorded, writes nothing and stops at real work."""
+
+    def __init__(self, run_id: str, history: History, journal: Journal | None, model: str | None, deps: Any) -> None:
+        self.id, self.history, self.journal = run_id, history, journal
+        self.dry = journal is None
+        self.model = model
+        """The name of the model for agents that name none."""
+        self.deps = deps
+        self.budget: Budget | None = None
+        """Replaces the top node's."""
+        self.on_change: str | None = None
+        self.subscribers: list[Subscriber] = []
+        self.outlook: list[Outlook] = []
+        self.outputs: dict[str, Value] = {}
+        """The results of the top crew's tasks."""
+        self.open: dict[str, Any] = {}
+        """The scope of each pause that this pass has reached."""
+        self.rejections: list[str] = []
+        self.failures: list[tuple[str, BaseException]] = []
+        self.threads = asyncio.Semaphore(MAX_THREADS)
+        self.exit = AsyncExitStack()
+        self.loop = asyncio.get_running_loop()
+        self._kept: dict[Hashable, Any] = {}
+        self.write = journal.write if journal else _write_nothing
+        self.commit = journal.commit if journal else _commit_nothing
+
+    def emit(self, type: str, path: str, data: dict[str, Any]) -> None:
+        event = Event(type, self.id, path, time.time(), data)
+        for subscriber in self.subscribers:
+            try:
+                subscriber(event)
+            except Exception:
+                log.exception("a subscriber failed on a %s event", type)
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """One object per key for the whole pass."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        kept: T = self._kept[key]
+        return kept
+
+    async def resource(self, key: Hashable, make: Callable[[], R]) -> R:
+        """A connection or the like, shared with overlapping runs and held until this one ends."""
+        if key not in self._kept:
+            self._kept[key] = await self.exit.enter_async_context(shared(key, make))
+        resource: R = self._kept[key]
+        return resource
+
+
+def _write_nothing(kind: str, step: Step, label: str = "", payload: bytes = b"", at: float | None = None) -> None:
+    """A dry pass leaves no trace."""
+
+
+async def _commit_nothing(*, flush: bool = False) -> None:
+    await asyncio.sleep(0)

@@ -1,0 +1,233 @@
+"""One attempt at one step, and `perform`: the function that replays a step's record or runs and records it."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.engine.history import Step
+from crewgraph.engine.run import Outlook, Pause, Run
+from crewgraph.engine.typed import Codec, digest
+from crewgraph.engine.values import Value
+from crewgraph.errors import CrewgraphError, RunChanged, StepFailed, describe, stops_run
+
+if TYPE_CHECKING:
+    from crewgraph.engine.ledger import Account
+    from crewgraph.engine.middleware import Chain
+
+MAX_NESTING = 100
+
+
+class Inherited:
+    """What a step hands down to all the steps below it."""
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self.accounts: tuple[Account, ...] = ()
+        self.state: dict[Any, Any] = {}
+        self.conversation: Sequence[dict[str, Any]] = ()
+        self.delegation: Any = None
+
+
+class Scope:
+    fingerprint = ""
+    task: str | None = None
+    """The name of the task that this step carries out."""
+    pinned = False
+    """True for a call that its own `key=` identifies, whose input is then free to differ on a replay."""
+    open = 0
+    """The number of open pauses at or below this step."""
+    unclaimed: dict[str, Step] | None = None
+    """Calls that an earlier attempt made here, with side effects, and that this one has not yet made."""
+
+    def __init__(self, run: Run, step: Step, parent: Scope | None, inherited: Inherited, depth: int = 0) -> None:
+        self.run, self.step, self.parent, self.inherited, self.depth = run, step, parent, inherited, depth
+
+    def child(self, key: str) -> Scope:
+        if self.depth >= MAX_NESTING:
+            raise StepFailed(
+                f"steps are nested over {MAX_NESTING} deep under {self.step.path[:80]}. "
+                "Look for a node that calls itself without end, and repeat work with a Loop."
+            )
+        return Scope(self.run, self.step.child(key), self, self.inherited, self.depth + 1)
+
+    def hand_down(self, **changes: Any) -> None:
+        inherited = Inherited.__new__(Inherited)
+        vars(inherited).update(vars(self.inherited), **changes)
+        self.inherited = inherited
+
+    def lineage(self) -> list[Scope]:
+        """This scope and those above it."""
+        scopes = [self]
+        while (parent := scopes[-1].parent) is not None:
+            scopes.append(parent)
+        return scopes
+
+    # Recording
+
+    async def perform(
+        self, details: bytes, codec: Codec | None, work: Callable[..., Awaitable[Value]], *args: Any
+    ) -> Value:
+        """Replay this step, or run `work(*args)` and record it.
+
+        A step without a codec only arranges others. It stores no value and runs on every pass, while the
+        steps below it replay.
+        """
+        step, run = self.step, self.run
+        if codec is not None and (step.value is not None or run.dry):
+            return self.replay(step.value, codec)
+        redact = self.inherited.chain.redact
+        announced = step.status != "done"
+        if announced:
+            run.write("start", step, self.fingerprint, redact(details) if redact else details)
+            if run.subscribers:
+                self.emit("started", {**step.info, "task": self.task})
+        try:
+            value = await work(*args)
+            if self.open:
+                raise Pause
+        except BaseException as error:
+            status = self._ended_by(error)
+            if announced and run.subscribers:
+                self._finished(status, error=type(error).__name__, message=step.error and loads(step.error)["message"])
+            if status == "paused":
+                raise Pause from None
+            raise
+        if codec is not None:
+            if redact:
+                value = Value(redact(value.data), codec)
+            value.path = step.path
+        if step.status != "done":
+            run.write("done", step, "", b"" if codec is None else value.data)
+        if announced and run.subscribers:
+            self._finished("completed", value=value)
+        return value
+
+    def replay(self, data: bytes | None, codec: Codec) -> Value:
+        """The recorded value. A dry pass notes what it found, and stops here if there is none."""
+        if self.run.dry:
+            begun = data is None and self.step.has_finished_work()
+            action = "run" if data is None else "keep"
+            self.run.outlook.append(Outlook(self.step.path, action, "goes on from its finished steps" * begun))
+        if data is None:
+            raise Pause
+        return Value(data, codec, self.step.path)
+
+    def _ended_by(self, error: BaseException) -> str:
+        if isinstance(error, asyncio.CancelledError):
+            return "cancelled"
+        if isinstance(error, Pause) or (self.open and isinstance(error, BaseExceptionGroup) and error.subgroup(Pause)):
+            return "paused"
+        if not isinstance(error, Exception):
+            return "cancelled"
+        self.fail(error)
+        return "failed"
+
+    def fail(self, error: Exception) -> None:
+        if all(known is not error for _, known in self.run.failures[-8:]):
+            self.run.failures.append((self.step.path, error))
+        if stops_run(error):  # the step was cut off, as by a crash, through no fault of its own
+            return
+        kind = type(error.__cause__ or error).__name__
+        self.run.write("fail", self.step, "", self.stored({"error": kind, "message": describe(error)[:20_000]}))
+        if getattr(error, "redo", None) != self.step.path:
+            self.reopen(error)
+
+    def reopen(self, error: BaseException | None) -> None:
+        """Mark the step behind an unhandled error, so that the next attempt does it again."""
+        while error is not None:
+            if isinstance(error, CrewgraphError) and error.redo is not None:
+                self.run.write("redo", self.run.history.at(error.redo))
+                error.redo = None
+            for member in getattr(error, "exceptions", ()):
+                self.reopen(member)
+            error = error.__context__
+
+    def stored(self, value: Any) -> bytes:
+        redact = self.inherited.chain.redact
+        return redact(dumps(value)) if redact else dumps(value)
+
+    def note(self, name: str, value: Any) -> None:
+        self.run.write("note", self.step, name, b"" if value is None else self.stored(value))
+
+    # Changes
+
+    def verify(self, definition: str, given: str) -> None:
+        """Compare the step with what was recorded, and deal with a change as the run says."""
+        self.fingerprint = fingerprint = f"{definition} {'' if self.pinned else given}"
+        step = self.step
+        if step.fingerprint and step.fingerprint != fingerprint:
+            reason = "prompt or input" if step.fingerprint.startswith(f"{definition} ") else "definition"
+            if step.has_finished_work() and self.keeps(f"its {reason} has changed"):
+                self.run.write("keep", step, fingerprint)
+            elif self.run.dry:
+                self.run.outlook.append(Outlook(step.path, "run"))
+                raise Pause
+            else:
+                self.run.write("undo", step)
+
+    def keeps(self, reason: str) -> bool:
+        """Whether finished work that no longer matches is to be kept, rather than done again."""
+        run, path = self.run, self.step.path
+        if run.on_change == "keep":
+            return True
+        if run.dry:
+            run.outlook.append(Outlook(path, "rerun", reason))
+            raise Pause
+        if run.on_change is None:
+            raise RunChanged(run.id, [f"{path or 'the run'}: {reason}"])
+        return False
+
+    # Pauses
+
+    def pause_id(self, *parts: object) -> str:
+        return digest(ascii((self.run.id, self.step.path, self.step.epoch, *parts)).encode())[:10]
+
+    def pause(self, id: str, kind: str, question: str, *, rejecting: str | None = None, **details: Any) -> Pause:
+        """Open a pause, and return the exception that unwinds to it. `rejecting` says why an answer was no good."""
+        run = self.run
+        if rejecting is not None:
+            run.rejections.append(f"the answer to {id} was not accepted: {rejecting}")
+        if id not in run.open:
+            run.open[id] = []
+            asked = self.stored({"kind": kind, "question": question, **details})
+            known = run.history.pending.get(id)
+            if known is None or known.question != question:
+                run.write("pause", self.step, id, asked)
+            self.emit("paused", {"id": id, **loads(asked)})
+        run.open[id].append(self)
+        self.hold(1)
+        return Pause()
+
+    def hold(self, count: int) -> None:
+        for scope in self.lineage():
+            scope.open += count
+
+    def withdraw(self) -> None:
+        """Close the pauses at and below this step, whose work has been called off."""
+        for id, scopes in list(self.run.open.items()):
+            if all(self in scope.lineage() for scope in scopes):
+                del self.run.open[id]
+        self.hold(-self.open)
+
+    # Events
+
+    def emit(self, type: str, data: dict[str, Any]) -> None:
+        if self.run.subscribers:
+            self.run.emit(type, self.step.path, data)
+
+    def _finished(self, status: str, value: Value | None = None, **data: Any) -> None:
+        info = self.step.info
+        output = value.plain if value is not None and self.step.value is not None else None
+        about = {"kind": info["kind"], "name": info["name"], "task": self.task}
+        self.emit("finished", {**about, "status": status, "output": output, **data})
+
+
+def as_key(text: object) -> str:
+    """Any value as one short part of a path. Different texts give different keys."""
+    text = str(text)
+    safe = re.sub(r"[^\w.,@+= -]", "_", text)[-60:]
+    return text if safe == text else f"{safe}~{digest(ascii(text).encode())}"

@@ -1,0 +1,157 @@
+"""Conversations that span runs.
+
+A session is a log of its own in the store: one step for each finished run, and a note that names the run that
+is unfinished, if any. A run records which turns it saw, so that a resume sees the same ones.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from crewgraph.checkpoints import Store
+from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.checkpoints.records import Records
+from crewgraph.checkpoints.store import SESSION, RunInfo
+from crewgraph.engine.history import History
+from crewgraph.engine.journal import Journal
+from crewgraph.engine.ledger import amounts_of
+from crewgraph.engine.usage import Budget
+from crewgraph.errors import RunLocked, RunNotFound, UsageError
+
+PREFIX = "session:"
+
+
+@dataclass(frozen=True)
+class Session:
+    """A conversation, for `session=`. A bare name does as well, and keeps any budget and expiry given before."""
+
+    name: str
+    budget: Budget | None = None
+    """A cap on all its runs together."""
+    expires_after: float | None = None
+    """Seconds without a run, after which its history starts afresh."""
+    branch_of: str | None = None
+    """A session whose history a new one starts from."""
+    at_turn: int | None = None
+    """How many of that session's turns to take. By default, all."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A run's place in its session."""
+
+    name: str
+    turns: list[int]
+    messages: list[dict[str, Any]]
+    budget: Budget | None
+    spent: dict[str, float]
+    """By the session's other runs."""
+
+    @property
+    def owner(self) -> str:
+        return f"session {self.name!r}"
+
+
+async def load(store: Store, run_id: str) -> tuple[RunInfo, History]:
+    info, entries = await store.read(run_id)
+    return info, History(Records(run_id).read(entries))
+
+
+async def join(store: Store, session: Session, run_id: str, turns: list[int] | None) -> Seat:
+    """Make this run the session's unfinished one. `turns` is the range that an earlier attempt saw."""
+    async with _edit(store, session.name) as journal:
+        root = journal.history.root
+        if (other := root.note("open")) not in (None, run_id):
+            await _take_over(store, journal, session.name, other)
+        if journal.is_new and session.branch_of is not None:
+            _, origin = await load(store, PREFIX + session.branch_of)
+            for at, turn in enumerate(_turns(origin)[origin.root.note("first", 0) :][: session.at_turn]):
+                journal.write("done", root.child(f"turn:{at}"), "", dumps(turn))
+        for name in ("budget", "expires_after"):
+            if getattr(session, name) is not None:
+                journal.write("note", root, name, dumps(getattr(session, name)))
+        history = _turns(journal.history)
+        if turns is None:
+            if time.time() > journal.claim.info.summary.get("expires", float("inf")):
+                journal.write("note", root, "first", dumps(len(history)))
+            turns = [root.note("first", 0), len(history)]
+        journal.write("note", root, "open", dumps(run_id))
+
+        messages: list[dict[str, Any]] = []
+        for turn in history[turns[0] : turns[1]]:
+            messages += turn["messages"]
+            if "summary" in turn:
+                messages[: turn["summary"]["replaces"]] = turn["summary"]["messages"]
+        spent: Counter[str] = Counter()
+        for key, step in root.children.items():
+            if key.startswith("run:") and step.note("id") != run_id:
+                spent.update(step.note("spent"))
+        budget = root.note("budget")
+        return Seat(session.name, turns, messages, budget and Budget(**budget), dict(spent))
+
+
+async def finish(store: Store, name: str, run_id: str, run: History, turn: bytes) -> None:
+    """Append a completed run's turn, once, and free the session."""
+    async with _edit(store, name) as journal:
+        root = journal.history.root
+        if root.note("open") == run_id:
+            counted = _account(journal, name, run_id, run)
+            at = counted.note("turn", len(_turns(journal.history)))
+            journal.write("done", root.child(f"turn:{at}"), "", turn)
+            journal.write("note", counted, "turn", dumps(at))
+            journal.write("note", root, "open")
+
+
+def _turns(history: History) -> list[dict[str, Any]]:
+    return [loads(step.value) for step in history.root.children.values() if step.value]
+
+
+def _account(journal: Journal, name: str, run_id: str, run: History) -> Any:
+    step = journal.history.root.child(f"run:{run_id.encode().hex()}")
+    spent = amounts_of(run.usage()) | {"seconds": run.root.note(f"run:seconds:session {name!r}", 0.0)}
+    journal.write("note", step, "id", dumps(run_id))
+    journal.write("note", step, "spent", dumps(spent))
+    return step
+
+
+async def _take_over(store: Store, journal: Journal, name: str, other: str) -> None:
+    try:
+        info, history = await load(store, other)
+    except RunNotFound:
+        return
+    if info.status not in ("cancelled", "completed"):
+        raise RunLocked(
+            f"session {name!r} has the unfinished run {other!r} ({info.status}). "
+            f"Resume that run, or give it up with `crewgraph cancel {other}`."
+        )
+    _account(journal, name, other, history)
+
+
+@asynccontextmanager
+async def _edit(store: Store, name: str) -> AsyncIterator[Journal]:
+    if not isinstance(name, str) or not name or not name.isprintable():
+        raise UsageError(f"session={name!r} must be a name in printable text, or a Session.")
+    deadline = time.monotonic() + 10
+    while True:
+        try:
+            journal = await Journal.open(store, PREFIX + name, SESSION)
+            break
+        except RunLocked:  # an edit takes a moment only
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(0.01)
+    try:
+        yield journal
+    except BaseException:
+        await journal.abandon()
+        raise
+    root = journal.history.root
+    lifetime = root.note("expires_after")
+    expiry = {} if lifetime is None else {"expires": time.time() + lifetime}
+    await journal.close(SESSION, {"open": root.note("open"), **expiry})

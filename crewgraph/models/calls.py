@@ -1,0 +1,279 @@
+"""One model call as a recorded step: middleware, then fallbacks, then retries, then a reserved attempt."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.engine.ledger import Reservation, spend
+from crewgraph.engine.middleware import Hook, through, wrapped
+from crewgraph.engine.scope import Scope
+from crewgraph.engine.typed import ANY, Codec
+from crewgraph.engine.usage import Usage
+from crewgraph.engine.values import Value
+from crewgraph.errors import ModelError, ModelUnavailable, UsageError
+from crewgraph.models.gate import gate_of
+from crewgraph.models.messages import Reply, Request, portable
+from crewgraph.models.model import Model
+from crewgraph.models.parser import Fault, Parser
+from crewgraph.models.quotes import BYTES_PER_TOKEN, Lengths, Sizer
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
+MAX_REQUESTS = 512
+"""Open at once in one run, which keeps it inside the usual limit on open files."""
+BACKOFF = 0.5
+"""Seconds before the first retry. It doubles each time, with as much again of jitter."""
+LONGEST_WAIT = 600.0
+"""A `Retry-After` beyond this is treated as an outage."""
+
+
+class _ReplyCodec(Codec):
+    def dump(self, value: Any, where: str) -> bytes:
+        if not isinstance(value, Reply):
+            raise UsageError(f"a middleware's model hook must return a Reply, but returned {value!r:.80}.")
+        return dumps(value.to_dict())
+
+
+_REPLY = _ReplyCodec(Any)
+
+
+async def call_model(scope: Scope, request: Request, replaying: Sequence[Hook] = ()) -> Reply:
+    if replaying:
+        return await through(scope, replaying, request, _through_middleware, "again")
+    return await _through_middleware(scope, request)
+
+
+async def _through_middleware(scope: Scope, request: Request) -> Reply:
+    if (hooks := scope.inherited.chain.model) or scope.step.outcome is not scope.step.value:
+        return Reply(**loads((await wrapped(scope, hooks, request, _recorded, _REPLY)).data))
+    return await _recorded(scope, request)
+
+
+async def _recorded(scope: Scope, request: Request) -> Reply:
+    value = await scope.perform(
+        _details(request.model.name, request.model.provider), ANY, _from_any_model, scope, request
+    )
+    return Reply(**loads(value.data))
+
+
+@functools.lru_cache(maxsize=256)
+def _details(name: str, provider: str) -> bytes:
+    return dumps({"kind": "model", "name": name, "provider": provider})
+
+
+async def _from_any_model(scope: Scope, request: Request) -> Value:
+    models, troubles = (request.model, *request.model.fallbacks), []
+    for model in models:
+        gate, last = gate_of(model), model is models[-1]
+        if not last and not gate.admits():
+            troubles.append(f"model {model.name!r} was passed over, having just failed")
+            continue
+        try:
+            reply = await _Call(scope, request, model).answer()
+        except Fault as fault:
+            said = _without_keys(str(fault), model)[:1000].strip()
+            trouble = f"model {model.name!r} failed{f' with HTTP {fault.status}' if fault.status else ''}: {said}"
+            if fault.overflow:
+                return Value(dumps(Reply({"role": "assistant", "content": trouble}, "overflow", model.name).to_dict()))
+            if fault.status in (400, 413, 422) and not fault.out_of_credit:  # this request is at fault, not the model
+                raise ModelError(trouble) from None
+            troubles.append(trouble + (" Check its api_key." if fault.status in (401, 403) else ""))
+            gate.trip()
+            scope.emit("retry", {"model": model.name, "error": said, "fallback": not last})
+        else:
+            gate.mend()
+            return Value(dumps(reply.to_dict()))
+    raise ModelUnavailable(f"{'; '.join(troubles)}\nFinished work is saved. Resume the run when the model is back.")
+
+
+def _without_keys(text: str, model: Model) -> str:
+    """Providers quote a key that they refuse."""
+    keys = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN")) and len(value) > 7]
+    for key in filter(None, [model.api_key, *keys]):
+        text = text.replace(key, "[key]") if len(key) > 3 else text
+    return text
+
+
+class _Call:
+    """One request to one model, tried until it gives a whole answer."""
+
+    def __init__(self, scope: Scope, request: Request, model: Model) -> None:
+        self.scope, self.request, self.model, self.gate = scope, request, model, gate_of(model)
+        others = request.authors - {model.name}
+        body = {"messages": portable(request.messages, model.name) if others else request.messages, **request.params}
+        if request.tools:
+            body["tools"] = [tool.spec for tool in request.tools]
+        body |= {"stream": True, "stream_options": {"include_usage": True}, **model.params}
+        self.body = {name: value for name, value in body.items() if value is not None}
+
+    @functools.cached_property
+    def size(self) -> Sizer:
+        return Sizer(self.scope, self.model, self.body)
+
+    @functools.cached_property
+    def lengths(self) -> Lengths:
+        return self.scope.run.keep((Lengths, self.request.agent, self.model.name), Lengths)
+
+    async def answer(self) -> Reply:
+        model = self.model
+        if obstacle := self.scope.run.keep(model, lambda: model.transport.obstacle(model)):
+            raise ModelUnavailable(obstacle)
+        await model.transport.prepare(model)
+        while True:
+            reply, limit, usage = await self._with_retries()
+            # A reply that stopped well short of our limit met one of the server's own.
+            if (
+                reply.finish != "length"
+                or limit is None
+                or limit >= self.size.ceiling()
+                or usage.output_tokens < limit * 0.9 * (not usage.estimated)
+            ):
+                break
+            self.scope.note("needs", limit + 1)
+            self.scope.emit(
+                "retry", {"model": model.name, "error": f"the budget's limit of {limit} tokens cut the answer"}
+            )
+        if reply.finish == "length" and not reply.calls:
+            raise ModelError(
+                f"model {model.name!r} was cut off at its output limit, after {usage.output_tokens} tokens. "
+                "Raise Model(max_output_tokens=...) or ask for less."
+            )
+        if reply.finish not in (
+            "stop",
+            "tool_calls",
+            "length",
+            "function_call",
+            "eos",
+            "end_turn",
+        ) or reply.message.get("refusal"):
+            raise ModelError(f"model {model.name!r} gave no answer: {reply.message.get('refusal') or reply.finish}.")
+        return reply
+
+    async def _with_retries(self) -> tuple[Reply, int | None, Usage]:
+        try:
+            return await self._attempt()
+        except Fault as fault:
+            first: list[Fault] = [fault]
+
+        # tenacity costs more than a call that succeeds, so it takes over only at the first fault.
+        import tenacity
+
+        async def attempt() -> tuple[Reply, int | None, Usage]:
+            if first:
+                raise first.pop()
+            return await self._attempt()
+
+        backoff = tenacity.wait_exponential(BACKOFF, 30) + tenacity.wait_random_exponential(BACKOFF, 30)
+
+        def wait(state: RetryCallState) -> float:
+            assert state.outcome is not None
+            fault = state.outcome.exception()
+            assert isinstance(fault, Fault)
+            seconds = backoff(state) if fault.retry_after is None else fault.retry_after
+            if state.attempt_number <= self.model.retries:
+                if fault.retry_after is not None or fault.status == 429:
+                    self.gate.hold_off(seconds)
+                said = _without_keys(str(fault), self.model)[:200]
+                self.scope.emit("retry", {"model": self.model.name, "error": said, "seconds": seconds})
+            return seconds
+
+        return await tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: isinstance(error, Fault) and error.passing and (error.retry_after or 0) <= LONGEST_WAIT
+            ),
+            stop=tenacity.stop_after_attempt(self.model.retries + 1),
+            wait=wait,
+            reraise=True,
+        )(attempt)
+
+    async def _attempt(self) -> tuple[Reply, int | None, Usage]:
+        scope, model, run = self.scope, self.model, self.scope.run
+        async with run.keep("requests", lambda: asyncio.Semaphore(MAX_REQUESTS)):
+            expected = self.size.estimate + (model.max_output_tokens or self.lengths.longest or 256) if model.tpm else 0
+            ticket = await self.gate.enter(model, expected)
+            reservation = usage = limit = None
+            shows = run.subscribers and not scope.inherited.chain.redact
+            parser = Parser((lambda type, text: scope.emit(type, {"text": text})) if shows else None)
+            try:
+                if scope.inherited.accounts:
+                    reservation = Reservation(scope, self.size.quote(self.lengths, scope.step.note("needs", 1) - 1))
+                    await reservation.acquire()
+                    reservation.record()
+                    limit, usage = reservation.limit, Usage()
+                await run.commit()
+                refused = False
+                try:
+                    await self._send(
+                        self.body | ({"max_tokens": most} if (most := limit or model.max_output_tokens) else {}), parser
+                    )
+                except Fault as fault:
+                    refused = fault.refused and not parser.chunks
+                    raise
+                finally:
+                    usage = Usage(refused_calls=1) if refused else self._billed(parser, reservation)
+            finally:
+                if ticket is not None:
+                    self.gate.correct(ticket, usage.input_tokens + usage.output_tokens if usage else 0)
+                if reservation is not None:
+                    reservation.settle(usage)
+                elif usage is not None:
+                    spend(scope, model.name, usage)
+        assert parser.finish is not None
+        return (
+            Reply(parser.message(), parser.finish, model.name, 0 if usage.estimated else usage.input_tokens),
+            limit,
+            usage,
+        )
+
+    async def _send(self, body: dict[str, Any], parser: Parser) -> None:
+        model, loop = self.model, self.scope.run.loop
+        end, seen = loop.time() + model.timeout, 0
+        timer: asyncio.TimerHandle
+
+        def watch() -> None:
+            """One timer serves both limits, so that a chunk costs nothing."""
+            nonlocal timer, seen
+            if loop.time() >= end or parser.chunks == seen > 0:
+                deadline.reschedule(loop.time())
+            else:
+                seen, timer = parser.chunks, loop.call_later(min(model.stall_timeout, end - loop.time()), watch)
+
+        timer = loop.call_later(min(model.stall_timeout, model.timeout), watch)
+        try:
+            async with asyncio.timeout(None) as deadline:
+                await model.transport.send(model, body, parser, self.scope.run)
+        except TimeoutError:
+            late = (
+                f"no whole answer in {model.timeout} s" if loop.time() >= end else f"silent for {model.stall_timeout} s"
+            )
+            raise Fault(f"timed out: {late}") from None
+        finally:
+            timer.cancel()
+        if parser.finish in (None, "error"):
+            raise Fault("the stream ended before the answer did")
+
+    def _billed(self, parser: Parser, reservation: Reservation | None) -> Usage:
+        """What the provider reported. Failing that: under a cap, the most that it can have billed; else a guess."""
+        whole, worst = parser.finish is not None, reservation and reservation.limit and reservation.worst
+        if whole and (usage := parser.usage()):
+            if reservation is not None:
+                self.size.counted(usage.input_tokens)
+        elif worst:
+            unseen = not whole or parser.finish == "length" or self.model.listing.get("supports_reasoning")
+            output = worst.output_tokens if unseen else min(worst.output_tokens, parser.size() + 1)
+            usage = Usage(1, worst.input_tokens, output, estimated=True)
+        else:
+            usage = Usage(1, self.size.estimate, parser.size() // BYTES_PER_TOKEN + 1, estimated=True)
+        if reservation and worst and usage.estimated:
+            usage.usd = reservation.quote.worst(usage.output_tokens).usd
+        else:
+            usage.usd = self.model.price.of(usage) if self.model.price else None
+        if whole and parser.finish != "length" and (reservation is not None or self.model.tpm):
+            self.lengths.add(usage.output_tokens)
+        return usage

@@ -1,0 +1,1 @@
+"""The nodes that do work: functions, tools, agents and loops."""

@@ -1,0 +1,44 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+from provider import Provider
+
+from crewgraph.models import calls, gate
+
+settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("deep", settings.get_profile("quick"), derandomize=False, max_examples=1500)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own folder and store, no real keys, and short waits between retries."""
+    monkeypatch.chdir(tmp_path)
+    for name in list(os.environ):
+        if name.startswith(("CREWGRAPH_", "OTEL_")) or name.endswith(("_API_KEY", "_AUTH_TOKEN")):
+            monkeypatch.delenv(name)
+    monkeypatch.setattr(calls, "BACKOFF", 0.002)
+    monkeypatch.setattr(gate, "_gates", {})
+
+
+@pytest.fixture
+def provider():
+    with Provider() as server:
+        yield server
+
+
+@pytest.fixture
+def need():
+    """Skips a test for want of a program or model, except in CI, where nothing may be skipped."""
+
+    def check(what, found=None):
+        found = shutil.which(what) if found is None else found
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+        return found
+
+    return check

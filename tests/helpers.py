@@ -1,0 +1,77 @@
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from crewgraph import tool
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, "-m", "crewgraph"]
+
+
+class Crash(BaseException):
+    """Ends a run where it stands, as the death of its process would."""
+
+
+def cli(*args, code=0, **options):
+    done = subprocess.run([*CLI, *map(str, args)], capture_output=True, text=True, stdin=subprocess.DEVNULL, **options)
+    assert done.returncode == code, done.stderr + done.stdout
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def write(name, source):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(textwrap.dedent(source))
+    return name
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.005)
+    return found
+
+
+def lines(name):
+    return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+def mailer(**options):
+    """An unsafe tool, and the list of what it has sent."""
+    sent = []
+
+    @tool(**options)
+    def send(to: str) -> str:
+        """Send an email."""
+        sent.append(to)
+        return f"sent to {to}"
+
+    return send, sent
+
+
+def failing(times, then="ok", error=RuntimeError):
+    """A function that raises so many times, and the list of its calls."""
+    calls = []
+
+    def flaky():
+        calls.append(1)
+        if len(calls) <= times:
+            raise error("boom")
+        return then
+
+    return flaky, calls
+
+
+def last(model):
+    return model.requests[-1]["messages"][-1]["content"]
+
+
+def results(request):
+    return [message["content"] for message in request["messages"] if message["role"] == "tool"]
+
+
+def echo(messages):
+    return messages[-1]["content"]
