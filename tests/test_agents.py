@@ -89,7 +89,7 @@ def test_errors_and_bad_arguments_go_back_to_the_model():
     calls = [
         Call("divide", n=0),
         Call("add", a="x"),
-        Call("add", a=1, bb=2),
+        Call("add", a=1, B=2),
         Call("add"),
         Call("ad", a=1),
         Call("add", a="2"),

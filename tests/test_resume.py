@@ -173,7 +173,7 @@ def test_deps_are_given_again_and_never_stored(tmp_path):
 
 
 def test_a_new_scripted_model_takes_up_where_the_run_is():
-    send, sent = mailer()
+    send, _ = mailer()
 
     def make():
         script = [Call("send", to="a"), Call("send", to="b"), "first", "second"]

@@ -164,11 +164,13 @@ def test_rpm_and_tpm_are_shared_by_models_of_one_name(provider, monkeypatch):
         tasks = [
             Task(
                 f"t{n}",
-                Agent("a", provider.model(lambda _: times.append(time.time()) or "ok", name=name, **limit)),
+                Agent(
+                    "a", provider.model(lambda _, times=times: times.append(time.time()) or "ok", name=name, **limit)
+                ),
                 "x" * 4000,
             )
             for n in range(4)
-        ]  # noqa: B023
+        ]
         Crew("c", tasks).run()
         assert times[-1] - times[0] > 0.45
 

@@ -1,16 +1,17 @@
-"""Opens a SQLite file as a store, creating its tables, and refuses any other file untouched."""
+"""Opens a SQLite file of ours, creating its tables, and refuses any other file untouched."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from crewgraph.checkpoints.records import FORMAT
 from crewgraph.errors import StoreError
 
-APPLICATION_ID = int.from_bytes(b"crew")
 PATIENCE = 60
 """Seconds to wait for another process's write."""
 
@@ -21,25 +22,52 @@ _TABLES = (
     # An entry's key is its run's key times 2**32 plus its place in the run, so one B-tree serves.
     "CREATE TABLE entries (key INTEGER PRIMARY KEY, data BLOB NOT NULL)",
     "CREATE TABLE inbox (key INTEGER PRIMARY KEY, run TEXT NOT NULL, message BLOB NOT NULL)",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
 )
+_ADVICE = {
+    sqlite3.SQLITE_FULL: "Free some disk space, then resume.",
+    sqlite3.SQLITE_IOERR: "Check the disk and its free space, then resume.",
+    sqlite3.SQLITE_BUSY: "Another program holds its write lock. End that program, then resume.",
+    sqlite3.SQLITE_CORRUPT: "It is damaged. Restore it from a backup, or use another store.",
+    sqlite3.SQLITE_NOTADB: "It is damaged or is not ours, and was left as it is. Use another path.",
+}
 
 
-def connect(path: Path) -> sqlite3.Connection:
+class Layout(NamedTuple):
+    kind: str
+    application_id: int
+    version: int
+    tables: Sequence[str]
+
+
+STORE = Layout("store", int.from_bytes(b"crew"), FORMAT, _TABLES)
+
+
+def explained(error: Exception, kind: str, path: Path) -> StoreError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    advice = _ADVICE.get(code, "Check that it is a file in a writable folder with free space, or use another path.")
+    return StoreError(f"cannot use the {kind} {path}: {error}. {advice}")
+
+
+def connect(
+    path: Path, layout: Layout = STORE, setup: Callable[[sqlite3.Connection], object] | None = None
+) -> sqlite3.Connection:
     _create_privately(path)
     db = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
     try:
-        empty = _is_empty(db, path)
+        empty = _is_empty(db, path, layout)
+        if setup is not None:
+            setup(db)
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA fullfsync = ON")  # without it, a flush on macOS stops at the drive's cache
         if empty:
             _use_wal(db)
             with db:
                 db.execute("BEGIN IMMEDIATE")
-                if _is_empty(db, path):
-                    for statement in _TABLES:
+                if _is_empty(db, path, layout):
+                    for statement in layout.tables:
                         db.execute(statement)
+                    db.execute(f"PRAGMA application_id = {layout.application_id}")
+                    db.execute(f"PRAGMA user_version = {layout.version}")
     except BaseException:
         db.close()
         raise
@@ -59,20 +87,17 @@ def _create_privately(path: Path) -> None:
         return
 
 
-def _is_empty(db: sqlite3.Connection, path: Path) -> bool:
-    with db:
-        db.execute("BEGIN")
-        application, version, tables = (
-            db.execute(query).fetchone()[0]
-            for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_schema")
-        )
+def _is_empty(db: sqlite3.Connection, path: Path, layout: Layout) -> bool:
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_schema) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
     if (application, version, tables) == (0, 0, 0):
         return True
-    if application != APPLICATION_ID:
-        raise StoreError(f"{path} is another program's database, and was left as it is. Give the store its own path.")
-    if version > FORMAT:
+    if application != layout.application_id:
+        raise StoreError(f"{path} is not a crewgraph {layout.kind}, and was left as it is. Use another path.")
+    if version > layout.version:
         raise StoreError(
-            f"{path} has the newer format {version}, and this crewgraph reads up to {FORMAT}. "
+            f"{path} has the newer format {version}, and this crewgraph reads up to {layout.version}. "
             "The file was left as it is. Upgrade crewgraph."
         )
     return False

@@ -29,13 +29,6 @@ T = TypeVar("T")
 _COLUMNS = "id, node, status, created, updated, summary, owner, key, epoch"
 _ENTRIES = "entries WHERE key BETWEEN ?1 << 32 AND (?1 << 32) + 0xffffffff"
 _APPEND = "INSERT INTO entries SELECT ?, ? FROM runs WHERE key = ? AND epoch = ? AND owner = ?"
-_ADVICE = {
-    sqlite3.SQLITE_FULL: "Free some disk space, then resume.",
-    sqlite3.SQLITE_IOERR: "Check the disk and its free space, then resume.",
-    sqlite3.SQLITE_BUSY: "Another program holds its write lock. End that program, then resume.",
-    sqlite3.SQLITE_CORRUPT: "It is damaged. Restore it from a backup, or use another store.",
-    sqlite3.SQLITE_NOTADB: "It is damaged or is not a store, and was left as it is. Use another path.",
-}
 
 
 @dataclass(slots=True)
@@ -55,9 +48,18 @@ class _Write:
 class _Worker(aiosqlite.Connection):
     """aiosqlite's thread, given whole transactions rather than single statements."""
 
-    async def started(self) -> _Worker:
-        await self
-        return self
+    @classmethod
+    async def open(cls, connect: Callable[[], sqlite3.Connection]) -> _Worker:
+        """aiosqlite leaves its thread behind when connecting fails, so it starts on a database that cannot fail."""
+        worker = cls(lambda: sqlite3.connect(":memory:"), 64)
+        await worker
+        try:
+            placeholder, worker._connection = worker._conn, await worker.call(connect)
+        except BaseException:
+            await worker.close()
+            raise
+        await worker.call(placeholder.close)
+        return worker
 
     async def call(self, function: Callable[[], T]) -> T:
         result: T = await self._execute(function)  # type: ignore[no-untyped-call]
@@ -196,11 +198,11 @@ class SQLiteStore:
     async def _call(self, function: Callable[[], T]) -> T:
         try:
             if self._worker is None:
-                self._worker = asyncio.ensure_future(_Worker(self._connect, 64).started())
+                self._worker = asyncio.ensure_future(_Worker.open(self._connect))
             worker = self._worker.result() if self._worker.done() else await asyncio.shield(self._worker)
             return await worker.call(function)
         except (sqlite3.Error, OSError) as error:
-            raise self._explained(error) from error
+            raise schema.explained(error, "store", self.path) from error
 
     async def _write(self, change: Callable[[sqlite3.Connection], T], flush: bool = False) -> T:
         write = _Write(change, flush)
@@ -210,13 +212,6 @@ class SQLiteStore:
             raise write.error
         result: T = write.result
         return result
-
-    def _explained(self, error: Exception) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        advice = _ADVICE.get(
-            code, "Check that it is a file in a writable folder with free space, or use another store."
-        )
-        return StoreError(f"cannot use the store {self.path}: {error}. {advice}")
 
     def _must_exist(self, run_id: str) -> None:
         if not self.path.exists():
@@ -246,7 +241,7 @@ class SQLiteStore:
                         write.error = error
         except Exception as error:
             for write in writes:
-                write.error = self._explained(error)
+                write.error = schema.explained(error, "store", self.path)
 
     def _append(self, db: sqlite3.Connection, claim: Claim, entry: bytes) -> int:
         assert isinstance(claim, _Claim)

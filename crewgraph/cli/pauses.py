@@ -38,7 +38,7 @@ def explain(waiting: Sequence[Pending], resume: str | None) -> None:
 
 def ask_at_terminal(waiting: Sequence[Pending]) -> dict[str, Any]:
     """An empty line leaves a pause open, and the end of input leaves all the rest."""
-    answers = {}
+    answers: dict[str, Any] = {}
     for pending in waiting:
         say(describe(pending))
         schema = pending.schema or {}

@@ -63,7 +63,7 @@ def answer_from(text: str, pending: Pending | None) -> Any:
     value = _WORDS.get(text.strip().lower(), _json_or_text(text))
     if pending is None or pending.kind != "budget" or isinstance(value, bool | str | list | None):
         return value
-    limits = pending.budget or {}
+    limits: dict[str, Any] = pending.budget or {}
     if not isinstance(value, dict):
         if len(limits) > 1 and "usd" not in limits:
             raise UsageError(f"this budget has several limits. Give the new ones as JSON, like {json.dumps(limits)}.")

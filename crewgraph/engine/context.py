@@ -14,6 +14,7 @@ from crewgraph.engine.values import Value, as_input, input_digest
 from crewgraph.errors import InvalidGraph, InvalidValue, UsageError
 
 if TYPE_CHECKING:
+    from crewgraph.engine.middleware import Middleware
     from crewgraph.engine.node import Node
 
 T = TypeVar("T")
@@ -27,6 +28,8 @@ def as_node(worker: Any) -> Node:
 
 class Context:
     """Given to any function, tool or middleware that has a parameter annotated `Context`, or named `ctx`."""
+
+    _owner: Middleware | None = None
 
     def __init__(self, scope: Scope, prefix: str = "") -> None:
         self._scope, self._prefix = scope, prefix
@@ -56,6 +59,11 @@ class Context:
         return self._scope.inherited.state
 
     @property
+    def redone(self) -> bool:
+        """Whether this step is being done afresh, because its last result caused a failure or was edited away."""
+        return self._scope.step.epoch > 0
+
+    @property
     def idempotency_key(self) -> str:
         """The same on every attempt at this step, and different for any other step, run or rerun."""
         scope = self._scope
@@ -68,7 +76,8 @@ class Context:
         if faults := worker.all_faults(given):
             raise InvalidGraph(f"the call of {worker}", faults)
         scope = self._child("call", key, f"{as_key(worker.name)}:{input_digest(given)}")
-        scope.hand_down(conversation=())
+        chain = scope.inherited.chain
+        scope.hand_down(conversation=(), chain=chain if self._owner is None else chain.without(self._owner))
         task, ended = asyncio.current_task(), scope.run.loop.create_future()
         assert task is not None
         self._live[ended] = task
@@ -106,11 +115,8 @@ class Context:
             else:
                 run.loop.call_soon_threadsafe(run.emit, type, self.path, data)
 
-    async def supervise(self, work: Awaitable[T]) -> T:
-        """Await the code that holds this context, and then any calls that it left under way.
-
-        :meta private:
-        """
+    async def _supervise(self, work: Awaitable[T]) -> T:
+        """Await the code that holds this context, and then any calls that it left under way."""
         try:
             return await work
         except asyncio.CancelledError:
@@ -125,6 +131,12 @@ class Context:
                 self._ended = True
                 for task in self._live.values():
                     task.cancel()
+
+    def _for(self, owner: Middleware) -> Context:
+        """This context, as one middleware's hook gets it."""
+        view = object.__new__(Context)
+        vars(view).update(vars(self), _owner=owner)
+        return view
 
     def _child(self, verb: str, key: str | None, content: str) -> Scope:
         scope = self._scope

@@ -25,6 +25,7 @@ class Middleware:
 
     A hook may change the call with `call.replace(...)`, pass it to `next` any number of times, and change the
     result. Both the real call and the hook's result are recorded, so neither happens again on resume.
+    What a hook runs through `ctx.call` is not wrapped by this middleware again.
     """
 
     tools: Sequence[Any] = ()
@@ -52,22 +53,26 @@ class Middleware:
 
 
 class Chain:
-    """The middleware in force at a step, outermost first, sorted by hook."""
+    """The middleware in force at a step, outermost first, sorted by hook. A `muted` one only redacts."""
 
-    def __init__(self, members: Sequence[Middleware] = ()) -> None:
-        self.members = tuple(members)
+    def __init__(self, members: Sequence[Middleware] = (), muted: Sequence[Middleware] = ()) -> None:
+        self.members, self._muted = tuple(members), muted
+        self.active = [member for member in members if member not in muted]
 
-        def overriding(hook: str) -> list[Middleware]:
-            return [member for member in members if getattr(type(member), hook) is not getattr(Middleware, hook)]
+        def overriding(hook: str, among: Sequence[Middleware] = self.active) -> list[Middleware]:
+            return [member for member in among if getattr(type(member), hook) is not getattr(Middleware, hook)]
 
         self.node: list[Hook] = [member.node for member in overriding("node")]
         self.tool: list[Hook] = [member.tool for member in overriding("tool")]
         self.model: list[Hook] = [member.model for member in overriding("model") if not member.replays]
-        self._redactors = overriding("redact")
+        self._redactors = overriding("redact", members)
         self.redact = self._redact if self._redactors else None
 
     def plus(self, members: Sequence[Middleware]) -> Chain:
-        return Chain([*self.members, *(member for member in members if member not in self.members)])
+        return Chain([*self.members, *(member for member in members if member not in self.members)], self._muted)
+
+    def without(self, member: Middleware) -> Chain:
+        return Chain(self.members, [*self._muted, member])
 
     def _redact(self, data: bytes) -> bytes:
         def clean(value: Any) -> Any:
@@ -89,11 +94,11 @@ async def through(
 
     def layer(at: int, call: Any) -> Awaitable[T]:
         if at < len(hooks):
-            return hooks[at](ctx, call, functools.partial(layer, at + 1))
+            return hooks[at](ctx._for(hooks[at].__self__), call, functools.partial(layer, at + 1))  # type: ignore[attr-defined]
         number = next(counter)
         return real(scope.child(f"{tag}:{number}") if number else scope, call)
 
-    return await ctx.supervise(layer(0, call))
+    return await ctx._supervise(layer(0, call))
 
 
 async def wrapped(

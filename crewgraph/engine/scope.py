@@ -137,8 +137,11 @@ class Scope:
             self.reopen(error)
 
     def reopen(self, error: BaseException | None) -> None:
-        """Mark the step behind an unhandled error, so that the next attempt does it again."""
-        while error is not None:
+        """Mark the step behind an unhandled error, so that the next attempt does it again.
+
+        A pause or an outage inside an `except` block does not make the error that it caught unhandled.
+        """
+        while isinstance(error, Exception) and not stops_run(error):
             if isinstance(error, CrewgraphError) and error.redo is not None:
                 self.run.write("redo", self.run.history.at(error.redo))
                 error.redo = None

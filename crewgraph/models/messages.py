@@ -36,6 +36,7 @@ class Request:
     params: dict[str, Any] = field(default_factory=dict)
     """Further fields of the request, such as `response_format`. The model's own `params` win over these."""
     agent: str = ""
+    """Whose turn it is. Empty for a call of crewgraph's own, such as a summary."""
     typed: bool = False
     """Whether the agent's final answer is to be JSON."""
     authors: frozenset[str] = frozenset()
@@ -43,6 +44,13 @@ class Request:
 
     def replace(self, **changes: Any) -> Request:
         return replace(self, **changes)
+
+    def instructed(self, text: str) -> Request:
+        """A copy with more text at the end of its system message."""
+        first, *rest = self.messages
+        if first["role"] != "system":
+            return self.replace(messages=[{"role": "system", "content": text}, *self.messages])
+        return self.replace(messages=[first | {"content": f"{first['content']}\n\n{text}"}, *rest])
 
 
 @dataclass(frozen=True, slots=True)

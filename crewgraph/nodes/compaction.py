@@ -41,9 +41,7 @@ class Summary(Node):
         rest, summary, piece, number = as_text(loaded(given)), "", self.piece, 0
         while rest:
             text = f"Summary of what came before:\n{summary}\n\n{rest[:piece]}" if summary else rest[:piece]
-            request = Request(
-                self.model, [{"role": "system", "content": _INSTRUCTIONS}, user_message(text)], agent=self.name
-            )
+            request = Request(self.model, [{"role": "system", "content": _INSTRUCTIONS}, user_message(text)])
             turn, number = scope.child(f"turn:{number}"), number + 1
             reply = await call_model(turn, request)
             if reply.finish == "overflow" and piece > 400:

@@ -67,7 +67,7 @@ class Function(Node):
         if self.signature.context is None:
             return self._call(scope, arguments)
         ctx = Context(scope)
-        return ctx.supervise(self._call(scope, {**arguments, self.signature.context: ctx}))
+        return ctx._supervise(self._call(scope, {**arguments, self.signature.context: ctx}))
 
     async def _call(self, scope: Scope, arguments: dict[str, Any]) -> Any:
         signature = self.signature

@@ -28,6 +28,11 @@ class Verdict:
     feedback: str = ""
 
 
+def as_judge(node: Node) -> Node:
+    """An agent without an output type of its own gives a `Verdict`."""
+    return node.returning(codec_for(Verdict)) if isinstance(node, Agent) and not node.typed else node
+
+
 class Loop(Node):
     """Runs `body` until `until` accepts its output. Running out of rounds is a failure.
 
@@ -40,7 +45,7 @@ class Loop(Node):
     def __init__(self, body: Any, *, until: Any, max_rounds: int, name: str | None = None) -> None:
         self.body, judge, self.max_rounds = as_node(body), as_node(until), max_rounds
         self.name = self.body.name if name is None else checked_name(name, "a Loop")
-        self.until = judge.returning(codec_for(Verdict)) if isinstance(judge, Agent) and not judge.typed else judge
+        self.until = as_judge(judge)
         # A predicate's only parameter is the output, whatever it is called, unless the body has an input so named.
         only = next(iter(judge.inputs)) if len(judge.inputs) == 1 else "output"
         self._output_as = "output" if only in (*_OWN, *self.body.inputs) else only

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.engine.history import REFUSED
+from crewgraph.engine.middleware import Middleware
 from crewgraph.engine.scheduler import schedule
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.values import Value
@@ -41,7 +43,7 @@ class Turns:
         self.in_session = scope.parent is None and scope.run.history.root.note("run:header")["session"]
         scope.hand_down(state={}, conversation=())
 
-        members = scope.inherited.chain.members
+        members: Sequence[Middleware] = scope.inherited.chain.active
         compaction = next((member for member in reversed(members) if isinstance(member, Compaction)), _COMPACTION)
         members = (compaction, *(member for member in members if not isinstance(member, Compaction)))
         self.replaying = [member.model for member in members if member.replays]
