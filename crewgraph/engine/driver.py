@@ -149,8 +149,8 @@ class Driver:
             changes = [f"{it.path or self.node}: {it.reason}" for it in dry.outlook if it.action == "rerun"]
             if changes and not options.get("on_change"):
                 raise RunChanged(self.run_id, changes)
+            run.outputs = dry.outputs
             if output is not None and journal.claim.info.status == "completed" and not options.get("on_change"):
-                run.outputs = dry.outputs
                 return run, given, output, None
 
         session, seat = options.get("session") or self.header["session"], None
@@ -215,7 +215,7 @@ class Driver:
             task = self._pass = asyncio.create_task(self._enter(run, given, seat))
             try:
                 while not (await asyncio.wait([task], timeout=POLL))[0]:
-                    await self._read_inbox(journal)
+                    await self._read_inbox(journal, run)
             except BaseException:
                 self.stop()
                 await asyncio.wait([task])
@@ -226,13 +226,15 @@ class Driver:
             run.open.clear()  # an answer came in while other work went on
         return run, asyncio.CancelledError()
 
-    async def _read_inbox(self, journal: Journal) -> None:
+    async def _read_inbox(self, journal: Journal, run: Run) -> None:
         for message in map(loads, await journal.store.receive(journal.claim)):
             if "cancel" in message:
                 self.stop()
             for id, answer in message.get("answers", {}).items():
                 if id in journal.history.pending:
                     journal.write("answer", journal.history.root, id, answer.encode())
+                    for wake in list(run.sleepers):
+                        wake(id)
 
     # After it
 

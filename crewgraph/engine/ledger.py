@@ -49,6 +49,8 @@ class Quote:
     """Below this, it is not worth sending."""
     enough: int
     """It would rather wait for other calls than get less than this."""
+    scarce: int
+    """What is enough if the budget cannot serve all callers at once. A few whole answers beat many cut ones."""
     most: int
 
     def worst(self, limit: int) -> Usage:
@@ -231,9 +233,11 @@ class Reservation:
                 return None
         for account in self._accounts:
             free, _ = account.room(quote, after_holds=True)
-            if free < quote.enough and account.holds:
+            crowded = account.room(quote, after_holds=False)[0] < quote.enough * account.callers
+            enough = quote.scarce if crowded else quote.enough
+            if free < enough and account.holds:
                 return account
-            limit = min(limit, free, max(quote.enough, free / (2 * account.callers + 2)))
+            limit = min(limit, free, max(enough, free / (2 * account.callers + 2)))
         self.limit = None if limit == math.inf else int(min(limit, quote.most))
         self.worst = quote.worst(self.limit or 0)
         for account in self._accounts:

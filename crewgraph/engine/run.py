@@ -56,6 +56,8 @@ class Run:
         """The results of the top crew's tasks."""
         self.open: dict[str, Any] = {}
         """The scope of each pause that this pass has reached."""
+        self.sleepers: list[Callable[[str], None]] = []
+        """Schedules that are at work but have paused jobs. Each is told the id of an answer that comes in."""
         self.rejections: list[str] = []
         self.failures: list[tuple[str, BaseException]] = []
         self.threads = asyncio.Semaphore(MAX_THREADS)

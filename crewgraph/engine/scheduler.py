@@ -4,19 +4,20 @@ A job starts as soon as its needs are met and a slot is free: there are no round
 with the longest path still ahead of it goes first, and the order of the list breaks ties. With a single slot
 no order is faster than another, so the list's order decides.
 
-When a job pauses, its dependents wait and everything else goes on. When one fails, nothing new starts, and
-what is under way finishes and is saved. No job outlives `schedule`.
+When a job pauses, its dependents wait and everything else goes on; if its answer comes meanwhile, it starts
+again. When one fails, nothing new starts, and what is under way finishes and is saved. No job outlives `schedule`.
 """
 
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable
 from heapq import heapify, heappop, heappush
 
 from crewgraph.engine.graph import Graph
 from crewgraph.engine.run import Pause
-from crewgraph.engine.scope import Scope
+from crewgraph.engine.scope import Scope, holds
 from crewgraph.errors import StepFailed, stops_run
 
 _BURST = 512
@@ -36,22 +37,27 @@ async def schedule(
     heapify(ready)
     free = slots or size
     errors: list[BaseException] = []
-    paused = bursting = False
+    paused: dict[int, list[tuple[Scope, int]]] = {}
+    bursting, around = False, holds.get()
     owner = asyncio.current_task()
     assert owner is not None
     cancels = owner.cancelling()
 
     async def run(at: int) -> None:
-        nonlocal free, paused
+        nonlocal free
+        held: list[tuple[Scope, int]] = []
+        holds.set((*around, held))
         try:
             await work(at)
         except Pause:
-            paused = True
+            paused[at] = held
+            if len(paused) == 1 and wake not in scope.run.sleepers:
+                scope.run.sleepers.append(wake)
         except asyncio.CancelledError:  # if the whole schedule is cancelled, the task group says so first
             errors.append(StepFailed(f"{graph.names[at] if graph else f'call {at}'} cancelled itself"))
         except BaseException as error:
             if scope.run.dry:
-                paused = True
+                paused[at] = held
             else:
                 errors.append(error)
         else:
@@ -82,8 +88,22 @@ async def schedule(
         bursting = False
         start()
 
-    async with asyncio.TaskGroup() as group:
-        start()
+    def wake(id: str) -> None:
+        askers = scope.run.open.get(id, ())
+        answered = [at for at, held in paused.items() if any(asker in askers for asker, _ in held)]
+        for at in answered if free < (slots or size) else ():  # with nothing at work, the group is closing
+            context.run(scope.release, paused.pop(at))
+            heappush(ready, at - ahead[at] * size)
+        if answered and not bursting:
+            context.run(start)
+
+    context = contextvars.copy_context()
+    try:
+        async with asyncio.TaskGroup() as group:
+            start()
+    finally:
+        if wake in scope.run.sleepers:
+            scope.run.sleepers.remove(wake)
     if errors:
         raise min(errors, key=lambda error: (isinstance(error, Exception), not stops_run(error)))
     if paused:

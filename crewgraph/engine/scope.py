@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from crewgraph.engine.middleware import Chain
 
 MAX_NESTING = 100
+
+holds: ContextVar[tuple[list[tuple[Scope, int]], ...]] = ContextVar("holds", default=())
+"""For each scheduled job around the present code, the holds that its pauses have put on scopes."""
 
 
 class Inherited:
@@ -38,6 +42,8 @@ class Scope:
     """The name of the task that this step carries out."""
     pinned = False
     """True for a call that its own `key=` identifies, whose input is then free to differ on a replay."""
+    held_back = False
+    """True for a tool call whose turn has not come. It may ask for approval, but not run."""
     open = 0
     """The number of open pauses at or below this step."""
     unclaimed: dict[str, Step] | None = None
@@ -208,6 +214,18 @@ class Scope:
     def hold(self, count: int) -> None:
         for scope in self.lineage():
             scope.open += count
+        for job in holds.get():
+            job.append((self, count))
+
+    def release(self, job: list[tuple[Scope, int]]) -> None:
+        """Take back the pauses of a job below this step, which is about to be tried again."""
+        for scope, count in job:
+            scope.hold(-count)
+        below = {scope for scope, _ in job} - set(self.lineage())
+        for id, scopes in list(self.run.open.items()):
+            scopes[:] = [scope for scope in scopes if scope not in below]
+            if not scopes:
+                del self.run.open[id]
 
     def withdraw(self) -> None:
         """Close the pauses at and below this step, whose work has been called off."""

@@ -44,7 +44,7 @@ class Cache(Middleware):
         tools: Iterable[str | Tool] = (),
         models: bool = True,
         scope: Callable[[Context], object] | None = None,
-        path: str | os.PathLike[str] = os.path.join(".crewgraph", "cache.db"),
+        path: str | os.PathLike[str] = ".crewgraph/cache.db",
     ) -> None:
         if not isinstance(seconds, int | float) or seconds <= 0:
             raise UsageError(f"Cache(seconds={seconds!r}) must be a number above zero.")

@@ -19,7 +19,7 @@ def looks_easy(request: Request) -> bool:
     """A short first prompt, or a step after tool calls that all worked. Not a correction, nor a step after an error."""
     for message in reversed(request.messages):
         if message["role"] == "assistant":
-            return request.messages[-1]["role"] == "tool"
+            return bool(request.messages[-1]["role"] == "tool")
         if message["role"] == "tool" and message["content"].startswith("Error: "):
             return False
     return len(text_of(request.messages[-1])) < _LONG

@@ -25,6 +25,8 @@ class Offered(Protocol):
     @property
     def spec(self) -> dict[str, Any]: ...
 
+    def __hash__(self) -> int: ...
+
 
 @dataclass(frozen=True, slots=True)
 class Request:

@@ -20,6 +20,8 @@ BYTES_PER_TOKEN = 4
 
 _IMAGE_TOKENS = 6_000
 _PDF_PAGE_TOKENS = 10_000
+_MODEST = 2_048
+"""A `max_output_tokens` up to this is taken as the length that answers need."""
 _FIRST_LIMIT = 16_384
 _FIRST_LIMIT_IF_UNLISTED = 4_096
 
@@ -94,8 +96,9 @@ class Sizer:
         thinking = (model.params.get("thinking") or {}).get("budget_tokens", 0)
         least = max(16, thinking + 16, cut_at + 1, lengths.total // max(1, lengths.count))
         enough = max(least, 4 * cut_at, 2 * lengths.longest, thinking + (256 if lengths.count else 512))
+        if not lengths.count and (model.max_output_tokens or _MODEST + 1) <= _MODEST:
+            enough = max(enough, _MODEST)
+        scarce = enough if lengths.count else max(enough, _FIRST_LIMIT_IF_UNLISTED)
         most = max(enough, _FIRST_LIMIT if model.output_ceiling else _FIRST_LIMIT_IF_UNLISTED)
-        least, enough, most = (int(min(limit, self.ceiling())) for limit in (least, enough, most))
-        return Quote(
-            model.name, tokens, None if per_input is None else tokens * per_input, per_output, least, enough, most
-        )
+        limits = (int(min(limit, self.ceiling())) for limit in (least, enough, scarce, most))
+        return Quote(model.name, tokens, None if per_input is None else tokens * per_input, per_output, *limits)

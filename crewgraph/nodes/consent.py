@@ -48,6 +48,8 @@ class Consent:
                 raise ToolError(f"{tool.name} was not run: its approval predicate raised {describe(error)}") from error
             if wanted or self._asked_before():
                 raise self._ask(call.arguments, "")
+        if self._scope.held_back:
+            raise Pause
         if step.status == "running" or "ran" in step.notes:
             if not (tool.unsafe and step.info.get("unsafe")):
                 return None

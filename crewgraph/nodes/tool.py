@@ -146,6 +146,8 @@ class Tool(Function):
                 return await wrapped(scope, hooks, call, real, self._lenient)
             return await self._attempt(scope, call, consent)
         except ToolError as error:
+            if scope.held_back:
+                raise Pause from None
             scope.note(REFUSED, str(error) or "refused")
             error.redo = step.path
             raise

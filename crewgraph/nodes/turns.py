@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.engine.history import REFUSED
 from crewgraph.engine.middleware import Middleware
+from crewgraph.engine.run import Pause
 from crewgraph.engine.scheduler import schedule
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.values import Value
@@ -151,10 +152,18 @@ class Turns:
                 values[at] = value
 
         for batch in self._batches(calls):
-            if len(batch) == 1:
-                await run(batch[0])
-            else:
-                await schedule(turn, len(batch), lambda at: run(batch[at]))  # noqa: B023
+            try:
+                if len(batch) == 1:
+                    await run(batch[0])
+                else:
+                    await schedule(turn, len(batch), lambda at: run(batch[at]))  # noqa: B023
+            except Pause:  # so that a person sees all the approvals of a turn at once
+                for at in range(batch[-1] + 1, len(calls)) if not turn.run.dry else ():
+                    if (later := self.tools.get(calls[at].name)) and not later.read_only:
+                        scopes[at].held_back = True
+                        with contextlib.suppress(Pause):
+                            await run(at)
+                raise
 
         fresh = False
         for call, key, scope in zip(calls, keys, scopes, strict=True):
