@@ -2,6 +2,9 @@
 
 Each operation is one trip to aiosqlite's thread. Writes that are waiting when a trip begins, from however
 many runs, share its transaction, which uses `synchronous=FULL` only if one of them asks for a flush.
+
+The exception is a small append without a flush. It only reaches the OS's cache, which takes less time than the
+trip would, so it is made in place, on a connection that never waits for a lock or for the disk.
 """
 
 from __future__ import annotations
@@ -29,6 +32,7 @@ T = TypeVar("T")
 _COLUMNS = "id, node, status, created, updated, summary, owner, key, epoch"
 _ENTRIES = "entries WHERE key BETWEEN ?1 << 32 AND (?1 << 32) + 0xffffffff"
 _APPEND = "INSERT INTO entries SELECT ?, ? FROM runs WHERE key = ? AND epoch = ? AND owner = ?"
+_SMALL = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -76,6 +80,8 @@ class SQLiteStore:
         self._writes: deque[_Write] = deque()
         self._worker: asyncio.Future[_Worker] | None = None
         self._db: sqlite3.Connection
+        self._quick: sqlite3.Connection | None = None
+        self._trips = 0
         self._flushing = False
         self._mail: tuple[float, set[str]] = (0.0, set())
 
@@ -120,6 +126,13 @@ class SQLiteStore:
             raise
 
     async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
+        if not (flush or self._trips or len(entry) > _SMALL) and self._quick is not None:
+            try:
+                self._append(self._quick, claim, entry)
+                return
+            except sqlite3.Error as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise schema.explained(error, "store", self.path) from error
         await self._write(lambda db: self._append(db, claim, entry), flush)
 
     async def release(self, claim: Claim, status: str, summary: dict[str, Any], entry: bytes = b"") -> None:
@@ -192,10 +205,14 @@ class SQLiteStore:
         if opening is not None:
             await asyncio.wait([opening])
             if not opening.cancelled() and opening.exception() is None:
+                quick, self._quick = self._quick, None
+                if quick is not None:
+                    quick.close()
                 await opening.result().close()
         self._owners.leave()
 
     async def _call(self, function: Callable[[], T]) -> T:
+        self._trips += 1
         try:
             if self._worker is None:
                 self._worker = asyncio.ensure_future(_Worker.open(self._connect))
@@ -203,6 +220,8 @@ class SQLiteStore:
             return await worker.call(function)
         except (sqlite3.Error, OSError) as error:
             raise schema.explained(error, "store", self.path) from error
+        finally:
+            self._trips -= 1
 
     async def _write(self, change: Callable[[sqlite3.Connection], T], flush: bool = False) -> T:
         write = _Write(change, flush)
@@ -221,6 +240,11 @@ class SQLiteStore:
 
     def _connect(self) -> sqlite3.Connection:
         self._db, self._flushing = schema.connect(self.path), False
+        self._quick = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        self._quick.execute("PRAGMA wal_autocheckpoint = 0")
+        self._quick.execute(f"PRAGMA busy_timeout = {schema.PATIENCE * 1000}")
+        self._quick.execute("PRAGMA synchronous = NORMAL")  # this reads the schema, so it may have to wait
+        self._quick.execute("PRAGMA busy_timeout = 0")
         return self._db
 
     def _commit_waiting(self) -> None:

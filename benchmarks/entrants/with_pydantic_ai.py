@@ -1,0 +1,25 @@
+"""pydantic-ai, saving nothing."""
+
+import work
+from pydantic_ai import Agent
+from pydantic_ai.models.openai import OpenAIChatModel
+
+
+def asker():
+    agent = Agent(OpenAIChatModel("mock"), tools=[work.lookup])
+
+    async def ask():
+        return (await agent.run("go")).output
+
+    return ask
+
+
+def http(size):
+    return work.many(size, asker())
+
+
+def start(_):
+    return asker()()
+
+
+work.main(globals())
