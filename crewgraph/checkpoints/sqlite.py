@@ -1,10 +1,6 @@
 """The default store: one SQLite file in WAL mode, shared by any number of processes on one machine.
 
-Each operation is one trip to aiosqlite's thread. Writes that are waiting when a trip begins, from however
-many runs, share its transaction, which uses `synchronous=FULL` only if one of them asks for a flush.
-
-The exception is a small append without a flush. It only reaches the OS's cache, which takes less time than the
-trip would, so it is made in place, on a connection that never waits for a lock or for the disk.
+Reads go to aiosqlite's thread, and writes through a `Writer`.
 """
 
 from __future__ import annotations
@@ -13,7 +9,6 @@ import asyncio
 import os
 import sqlite3
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,28 +20,20 @@ import orjson
 from crewgraph.checkpoints import schema
 from crewgraph.checkpoints.owners import Owners
 from crewgraph.checkpoints.store import SESSION, Claim, RunInfo, locked, taken_over
-from crewgraph.errors import CrewgraphError, RunNotFound, StoreError
+from crewgraph.checkpoints.writer import Writer
+from crewgraph.errors import RunNotFound, StoreError
 
 T = TypeVar("T")
 
 _COLUMNS = "id, node, status, created, updated, summary, owner, key, epoch"
 _ENTRIES = "entries WHERE key BETWEEN ?1 << 32 AND (?1 << 32) + 0xffffffff"
 _APPEND = "INSERT INTO entries SELECT ?, ? FROM runs WHERE key = ? AND epoch = ? AND owner = ?"
-_SMALL = 64 * 1024
 
 
 @dataclass(slots=True)
 class _Claim(Claim):
     key: int
     length: int
-
-
-@dataclass(slots=True)
-class _Write:
-    change: Callable[[sqlite3.Connection], Any]
-    flush: bool
-    result: Any = None
-    error: Exception | None = None
 
 
 class _Worker(aiosqlite.Connection):
@@ -77,12 +64,9 @@ class SQLiteStore:
         self.path = Path(path).expanduser().resolve()
         self._owners = Owners(self.path)
         self._mine: set[str] = set()
-        self._writes: deque[_Write] = deque()
+        self._writer = Writer(self.path, self._call)
         self._worker: asyncio.Future[_Worker] | None = None
         self._db: sqlite3.Connection
-        self._quick: sqlite3.Connection | None = None
-        self._trips = 0
-        self._flushing = False
         self._mail: tuple[float, set[str]] = (0.0, set())
 
     def __str__(self) -> str:
@@ -96,13 +80,13 @@ class SQLiteStore:
                     "INSERT OR IGNORE INTO runs VALUES (NULL, ?1, ?2, 'running', ?3, ?3, '{}', 0, NULL)",
                     (run_id, node, time.time()),
                 )
-            row = self._row(run_id)
+            row = self._row(db, run_id)
             owner, key, epoch = row[6:]
             if self._alive(run_id, owner):
                 raise locked(run_id)
             if owner not in (None, self._owners.me):
                 self._owners.forget(owner)
-            entries = self._entries(key) if epoch else []
+            entries = self._entries(db, key) if epoch else []
             claim = _Claim(self._info(row), epoch + 1, entries, key, len(entries))
             db.execute(
                 "UPDATE runs SET status = 'running', epoch = ?, owner = ? WHERE key = ?",
@@ -126,13 +110,6 @@ class SQLiteStore:
             raise
 
     async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
-        if not (flush or self._trips or len(entry) > _SMALL) and self._quick is not None:
-            try:
-                self._append(self._quick, claim, entry)
-                return
-            except sqlite3.Error as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
-                    raise schema.explained(error, "store", self.path) from error
         await self._write(lambda db: self._append(db, claim, entry), flush)
 
     async def release(self, claim: Claim, status: str, summary: dict[str, Any], entry: bytes = b"") -> None:
@@ -164,8 +141,8 @@ class SQLiteStore:
         def load() -> tuple[RunInfo, list[bytes]]:
             with self._db:
                 self._db.execute("BEGIN")
-                row = self._row(run_id)
-                return self._info(row), self._entries(row[7])
+                row = self._row(self._db, run_id)
+                return self._info(row), self._entries(self._db, row[7])
 
         self._must_exist(run_id)
         return await self._call(load)
@@ -183,7 +160,7 @@ class SQLiteStore:
 
     async def send(self, run_id: str, message: bytes) -> None:
         def post(db: sqlite3.Connection) -> None:
-            db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (self._row(run_id)[0], message))
+            db.execute("INSERT INTO inbox VALUES (NULL, ?, ?)", (self._row(db, run_id)[0], message))
 
         await self._write(post)
 
@@ -201,18 +178,15 @@ class SQLiteStore:
         return await self._write(take) if claim.info.run_id in addressed else []
 
     async def close(self) -> None:
+        await self._writer.close()
         opening, self._worker = self._worker, None
         if opening is not None:
             await asyncio.wait([opening])
             if not opening.cancelled() and opening.exception() is None:
-                quick, self._quick = self._quick, None
-                if quick is not None:
-                    quick.close()
                 await opening.result().close()
         self._owners.leave()
 
     async def _call(self, function: Callable[[], T]) -> T:
-        self._trips += 1
         try:
             if self._worker is None:
                 self._worker = asyncio.ensure_future(_Worker.open(self._connect))
@@ -220,52 +194,18 @@ class SQLiteStore:
             return await worker.call(function)
         except (sqlite3.Error, OSError) as error:
             raise schema.explained(error, "store", self.path) from error
-        finally:
-            self._trips -= 1
+
+    def _connect(self) -> sqlite3.Connection:
+        self._db = schema.connect(self.path)
+        return self._db
 
     async def _write(self, change: Callable[[sqlite3.Connection], T], flush: bool = False) -> T:
-        write = _Write(change, flush)
-        self._writes.append(write)
-        await self._call(self._commit_waiting)
-        if write.error is not None:
-            raise write.error
-        result: T = write.result
+        result: T = await self._writer.write(change, flush, alone=len(self._mine) == 1)
         return result
 
     def _must_exist(self, run_id: str) -> None:
         if not self.path.exists():
             raise RunNotFound(run_id, self)
-
-    # The rest runs on the worker's thread.
-
-    def _connect(self) -> sqlite3.Connection:
-        self._db, self._flushing = schema.connect(self.path), False
-        self._quick = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
-        self._quick.execute("PRAGMA wal_autocheckpoint = 0")
-        self._quick.execute(f"PRAGMA busy_timeout = {schema.PATIENCE * 1000}")
-        self._quick.execute("PRAGMA synchronous = NORMAL")  # this reads the schema, so it may have to wait
-        self._quick.execute("PRAGMA busy_timeout = 0")
-        return self._db
-
-    def _commit_waiting(self) -> None:
-        writes = [self._writes.popleft() for _ in range(len(self._writes))]
-        if not writes:
-            return
-        db, flush = self._db, any(write.flush for write in writes)
-        try:
-            if flush != self._flushing:
-                db.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
-                self._flushing = flush
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                for write in writes:
-                    try:
-                        write.result = write.change(db)
-                    except CrewgraphError as error:  # a refusal, made before it changed anything
-                        write.error = error
-        except Exception as error:
-            for write in writes:
-                write.error = schema.explained(error, "store", self.path)
 
     def _append(self, db: sqlite3.Connection, claim: Claim, entry: bytes) -> int:
         assert isinstance(claim, _Claim)
@@ -281,16 +221,14 @@ class SQLiteStore:
             raise taken_over(claim.info.run_id)
         return claim.key
 
-    def _row(self, run_id: str) -> tuple[Any, ...]:
-        row: tuple[Any, ...] | None = self._db.execute(
-            f"SELECT {_COLUMNS} FROM runs WHERE id = ?", (run_id,)
-        ).fetchone()
+    def _row(self, db: sqlite3.Connection, run_id: str) -> tuple[Any, ...]:
+        row: tuple[Any, ...] | None = db.execute(f"SELECT {_COLUMNS} FROM runs WHERE id = ?", (run_id,)).fetchone()
         if row is None:
             raise RunNotFound(run_id, self)
         return row
 
-    def _entries(self, key: int) -> list[bytes]:
-        rows = self._db.execute(f"SELECT key, data FROM {_ENTRIES} ORDER BY key", (key,)).fetchall()
+    def _entries(self, db: sqlite3.Connection, key: int) -> list[bytes]:
+        rows = db.execute(f"SELECT key, data FROM {_ENTRIES} ORDER BY key", (key,)).fetchall()
         if rows and rows[-1][0] != (key << 32) + len(rows) - 1:
             raise StoreError(f"the store {self.path} is damaged: a run has lost entries. Restore it from a backup.")
         return [data for _, data in rows]

@@ -18,7 +18,6 @@ from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.history import History
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import budgeted
-from crewgraph.engine.middleware import Chain
 from crewgraph.engine.result import Result
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.scope import Inherited, Scope
@@ -64,7 +63,7 @@ class Driver:
         self.subscribers: list[Subscriber] = []
         """Each gets an event once all that came before it is committed."""
         self.header: dict[str, Any] = {}
-        self._input = None if input is None else launch.store_input(input, Chain(node.middleware))
+        self._input = None if input is None else launch.store_input(input, node.chain)
         self._stopping = False
         self._pass: asyncio.Task[Value | BaseException] | None = None
         if self._input is not None or options.get("run_id") is None:
@@ -191,7 +190,7 @@ class Driver:
         return run
 
     def _root(self, run: Run) -> Scope:
-        return Scope(run, run.history.root, None, Inherited(Chain(self.node.middleware)))
+        return Scope(run, run.history.root, None, Inherited(self.node.chain))
 
     async def _enter(self, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
         scope = self._root(run)

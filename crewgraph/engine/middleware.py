@@ -69,7 +69,8 @@ class Chain:
         self.redact = self._redact if self._redactors else None
 
     def plus(self, members: Sequence[Middleware]) -> Chain:
-        return Chain([*self.members, *(member for member in members if member not in self.members)], self._muted)
+        added = [member for member in members if member not in self.members]
+        return Chain([*self.members, *added], self._muted) if added else self
 
     def without(self, member: Middleware) -> Chain:
         return Chain(self.members, [*self._muted, member])

@@ -15,7 +15,7 @@ from crewgraph.engine.events import Event
 from crewgraph.engine.frozen import Frozen
 from crewgraph.engine.history import Step
 from crewgraph.engine.ledger import budgeted
-from crewgraph.engine.middleware import Middleware, through, wrapped
+from crewgraph.engine.middleware import Chain, Middleware, through, wrapped
 from crewgraph.engine.result import Result
 from crewgraph.engine.run import Outlook
 from crewgraph.engine.scope import Scope
@@ -178,6 +178,10 @@ class Node(Frozen):
     def details(self, given: Input) -> bytes:
         """What the record of its start says."""
         return self._details
+
+    @functools.cached_property
+    def chain(self) -> Chain:
+        return Chain(self.middleware)
 
     @functools.cached_property
     def _details(self) -> bytes:

@@ -25,7 +25,7 @@ class Codec:
 
     def __init__(self, annotation: Any) -> None:
         self.annotation = annotation
-        self._simple = annotation is Any or annotation in _JSON_TYPES
+        self.is_simple = annotation is Any or annotation in _JSON_TYPES
 
     @functools.cached_property
     def _adapter(self) -> TypeAdapter[Any]:
@@ -79,7 +79,7 @@ class Codec:
     @functools.cached_property
     def fingerprint(self) -> str:
         try:
-            return str(self) if self._simple else digest(dumps(self.schema))
+            return str(self) if self.is_simple else digest(dumps(self.schema))
         except InvalidValue:
             return str(self)
 
@@ -88,7 +88,7 @@ class Codec:
 
     def check(self, value: Any, where: str, *, stored: bool = False) -> Any:
         """The value as this type, converting where pydantic would. Stored fields go by name, not by alias."""
-        if self.annotation is Any or (self._simple and type(value) is self.annotation):
+        if self.annotation is Any or (self.is_simple and type(value) is self.annotation):
             return value
         from pydantic import ValidationError
 
@@ -117,7 +117,7 @@ class Codec:
     def dump(self, value: Any, where: str) -> bytes:
         """Encode a value, having proved that `load` gives it back."""
         value = self.check(value, where)
-        if self._simple:
+        if self.is_simple:
             return dumps(value, where)
         try:
             tree = self._adapter.dump_python((value,), mode="json", round_trip=True, by_alias=False, warnings=False)[0]

@@ -22,6 +22,7 @@ THREAD_PATIENCE = 30.0
 """Seconds that a new attempt waits for the thread of the last one to end."""
 
 _abandoned: dict[tuple[str, str], Job] = {}
+_definitions: dict[Codec, tuple[str, bool]] = {}
 
 
 class Function(Node):
@@ -34,6 +35,9 @@ class Function(Node):
         self.fn, self.signature = fn, signature
         self.name = own_name.strip("<>") if name is None else checked_name(name, self.kind)
         self.inputs, self.takes_any, self.codec = signature.required, signature.takes_any, signature.returns
+        if self.kind == "function" and self.codec.is_simple:  # worked out once, for graphs of 100,000 of these
+            known = _definitions.get(self.codec) or _definitions.setdefault(self.codec, self._definition)
+            vars(self).update(_definition=known, _faults=())
 
     @functools.cached_property
     def description(self) -> str:  # type: ignore[override]

@@ -1,0 +1,126 @@
+"""Commits writes to a SQLite store.
+
+Writes that are waiting together, from however many runs, share a transaction, which uses `synchronous=FULL` only
+if one of them asks for a flush. Whatever may have to wait, which is a flush or another process's lock, goes to a
+thread. The rest only reaches the OS's cache, in less time than that trip takes, so it is done in place.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from crewgraph.checkpoints import schema
+from crewgraph.errors import CrewgraphError
+
+
+@dataclass(slots=True)
+class _Write:
+    change: Callable[[sqlite3.Connection], Any]
+    flush: bool
+    done: asyncio.Future[None] | None = None
+    result: Any = None
+    error: Exception | None = None
+
+
+class Writer:
+    def __init__(self, path: Path, in_thread: Callable[[Callable[[], Any]], Awaitable[Any]]) -> None:
+        self._path, self._in_thread = path, in_thread
+        self._dbs: dict[bool, sqlite3.Connection] = {}
+        """One that flushes and one that does not. Changing the setting would recompile every statement."""
+        self._waiting: list[_Write] = []
+        self._pump: asyncio.Task[None] | None = None
+
+    async def write(self, change: Callable[[sqlite3.Connection], Any], flush: bool, *, alone: bool) -> Any:
+        """A change may refuse, with a `CrewgraphError`, before it has written. `alone` expects no company."""
+        write = _Write(change, flush)
+        if flush or not alone or self._pump is not None or not self._in_place(write):
+            loop = asyncio.get_running_loop()
+            write.done = loop.create_future()
+            self._waiting.append(write)
+            self._pump = self._pump or loop.create_task(self._drain())
+            await write.done
+        if write.error is not None:
+            raise write.error
+        return write.result
+
+    async def close(self) -> None:
+        while self._pump is not None and not self._pump.done():
+            await asyncio.wait([self._pump])
+        while self._dbs:
+            self._dbs.popitem()[1].close()
+
+    def _in_place(self, write: _Write) -> bool:
+        try:
+            if (db := self._dbs.get(False)) is None or not self._begin(db, [write]):
+                return False
+            db.commit()
+        except Exception as error:
+            self._fail([write], error)
+        return True
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                writes, self._waiting = self._waiting, []
+                try:
+                    await self._commit(writes)
+                except Exception as error:
+                    self._fail(writes, error)
+                for write in writes:
+                    if write.done is not None and not write.done.done():
+                        write.done.set_result(None)
+        finally:
+            self._pump = None
+
+    async def _commit(self, writes: list[_Write]) -> None:
+        if not self._dbs:
+            await self._in_thread(self._connect)
+        flush = any(write.flush for write in writes)
+        db = self._dbs[flush]
+
+        def patiently() -> None:
+            db.execute(f"PRAGMA busy_timeout = {schema.PATIENCE * 1000:.0f}")
+            try:
+                self._begin(db, writes, waited=True)
+                db.commit()
+            finally:
+                db.execute("PRAGMA busy_timeout = 0")
+
+        if not self._begin(db, writes):
+            await self._in_thread(patiently)
+        elif flush:
+            await self._in_thread(db.commit)
+        else:
+            db.commit()
+
+    def _begin(self, db: sqlite3.Connection, writes: list[_Write], waited: bool = False) -> bool:
+        """Make the changes, short of committing them. False if another process holds the lock."""
+        try:
+            db.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            if waited or error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
+            return False
+        for write in writes:
+            try:
+                write.result = write.change(db)
+            except CrewgraphError as error:
+                write.error = error
+        return True
+
+    def _fail(self, writes: list[_Write], error: Exception) -> None:
+        for write in writes:
+            write.error = error if isinstance(error, CrewgraphError) else schema.explained(error, "store", self._path)
+        for db in self._dbs.values():
+            db.rollback()
+
+    def _connect(self) -> None:
+        quick, flushing = schema.connect(self._path), schema.connect(self._path)
+        quick.executescript("PRAGMA wal_autocheckpoint = 0; PRAGMA busy_timeout = 0")  # a checkpoint waits for the disk
+        flushing.executescript("PRAGMA synchronous = FULL; PRAGMA busy_timeout = 0")
+        self._dbs = {False: quick, True: flushing}
