@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from provider import Provider
 
+from crewgraph.errors import ModelUnavailable
 from crewgraph.models import calls, gate
 
 settings.register_profile(
@@ -42,3 +43,30 @@ def need():
         return found
 
     return check
+
+
+@pytest.fixture
+def page(need):
+    """A tab in Chromium. A script error or a blocked request fails the test."""
+    program = need("chromium", shutil.which("chromium") or shutil.which("chromium-browser") or "")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        tab, errors = browser.new_page(viewport={"width": 1100, "height": 800}), []
+        tab.set_default_timeout(15_000)
+        tab.on("pageerror", lambda error: errors.append(error))
+        yield tab
+        browser.close()
+    assert not errors
+
+
+@pytest.fixture
+def weights(need):
+    """The small model's GGUF file, downloaded once."""
+    try:
+        from crewgraph.models.weights import gguf_file
+
+        return gguf_file("HuggingFaceTB/SmolLM2-360M-Instruct")
+    except (ImportError, ModelUnavailable) as error:
+        need(f"the local model ({error})", False)

@@ -27,11 +27,11 @@ def write(name, source):
     return name
 
 
-def wait_for(condition, seconds=30):
+def wait_for(condition, seconds=30, every=0.005):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.005)
+        time.sleep(every)
     return found
 
 

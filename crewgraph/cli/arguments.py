@@ -18,7 +18,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub.set_defaults(handler=handler)
         for argument in positional:
             sub.add_argument(argument, metavar=TARGET if argument == "target" else argument.upper())
-        sub.add_argument("--store", help="a SQLite path (default: $CREWGRAPH_STORE, else .crewgraph/runs.db)")
+        sub.add_argument(
+            "--store", help="a SQLite path or postgresql:// URL (default: $CREWGRAPH_STORE, else .crewgraph/runs.db)"
+        )
         sub.add_argument("--json", action="store_true", help="print JSON")
         sub.add_argument("--traceback", action="store_true", help="show where an error came from")
         return sub
@@ -50,6 +52,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     prune.add_argument("--older-than", default="30d", metavar="AGE", help="such as 90m, 12h or 7d (default: 30d)")
 
     _inputs(command("validate", "running.validate", "Check a definition, without running it.", "target"))
+    graph = command("graph", "drawing.graph", "Draw a crew, or a run with its statuses and critical path.")
+    graph.add_argument("target", nargs="?", metavar=f"{TARGET}|RUN_ID")
+    graph.add_argument("--run", metavar="RUN_ID", help="draw this run")
+    graph.add_argument("--format", choices=["dot", "svg", "png", "mermaid", "text"], help="default: by OUT's ending")
+    for sub in (graph, command("report", "drawing.report", "Write a run as one HTML file.", "run_id")):
+        sub.add_argument("-o", "--out", help="the file to write (default: standard output)")
+
+    new = command("new", "setup.new", "Start a project from a template.", "folder")
+    new.add_argument("--template", default="pipeline", help="pipeline, orchestrator, batch, reflection or yaml")
+    command("roles", "setup.roles", "List or search the ready-made roles.").add_argument("query", nargs="?", default="")
+    command("schema", "setup.schema", "Print the JSON Schema of a YAML crew.")
+    doctor = command("doctor", "setup.doctor", "Check keys, models, the store and extras.")
+    doctor.add_argument("target", nargs="?", metavar=TARGET)
+    doctor.add_argument("--model", help="default: $CREWGRAPH_MODEL")
+    doctor.add_argument("--ping", action="store_true", help="make one small call to each model")
     return parser.parse_args(argv)
 
 

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         if given is not None:
             raise UsageError("--batch gives the inputs, so leave out the prompt and --input.")
         given = values.batch_inputs(args.batch)
-    node = _load(args.target + BATCH * bool(args.batch))
+    node = load_quietly(args.target + BATCH * bool(args.batch))
     if args.estimate:
         guess = estimate(node, given, model=args.model)
         show_json(guess.to_dict()) if args.json else show(str(guess))
@@ -72,7 +72,7 @@ def fork(args: argparse.Namespace) -> int:
 
 
 def validate(args: argparse.Namespace) -> int:
-    node = _load(args.target)
+    node = load_quietly(args.target)
     node.validate(values.run_input(args))
     if args.json:
         show_json({"valid": True, "name": node.name, "kind": node.kind, "inputs": dict(node.inputs)})
@@ -82,7 +82,7 @@ def validate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(target: str) -> Node:
+def load_quietly(target: str) -> Node:
     with contextlib.redirect_stdout(sys.stderr):
         return load(target)
 
@@ -91,7 +91,7 @@ def _definition_of(stored: StoredRun, args: argparse.Namespace) -> Node:
     """Load a run's node, and go to the folder that it ran in, where its relative paths mean what they meant."""
     if not (target := args.file or stored.header.get("source")):
         raise UsageError(f"run {args.run_id!r} does not know which file defines it. Pass --file FILE[:NAME].")
-    node, folder = _load(target), stored.header.get("folder", ".")
+    node, folder = load_quietly(target), stored.header.get("folder", ".")
     if os.path.isdir(folder) and not os.path.samefile(folder, "."):
         where = str(locate(args.store))
         args.store = where if "://" in where else os.path.abspath(os.path.expanduser(where))

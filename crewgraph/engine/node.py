@@ -107,6 +107,11 @@ class Node(Frozen):
     def __repr__(self) -> str:
         return f"{self.kind} {self.name!r}"
 
+    def _repr_html_(self) -> str:
+        from crewgraph.viz.html import notebook
+
+        return notebook(self)
+
     # What a kind of node defines
 
     async def execute(self, scope: Scope, given: Input) -> Value:

@@ -59,6 +59,11 @@ class Result:
             "pending": [asdict(pending) for pending in self.pending],
         }
 
+    def _repr_html_(self) -> str:
+        from crewgraph.viz.html import notebook_result
+
+        return notebook_result(self.run_id, self.status, self._history)
+
     def __repr__(self) -> str:
         return f"<Result of run {self.run_id!r}: {self.status}; {self.usage}>"
 

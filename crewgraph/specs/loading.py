@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
-import sys
-import traceback
+from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 from crewgraph.crews.crew import batch
 from crewgraph.engine import launch
 from crewgraph.engine.context import as_node
 from crewgraph.engine.node import Node
-from crewgraph.errors import CrewgraphError, UsageError, describe, suggest
+from crewgraph.errors import UsageError, suggest
+from crewgraph.specs.code import import_file
 
 BATCH = "[]"
 """After a target, this stands for a batch of it."""
@@ -32,34 +31,32 @@ def load(target: str | os.PathLike[str]) -> Node:
     if not path.exists():
         near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
         raise UsageError(f"there is no file {file}.{near}")
-    name, node = _choose(vars(import_file(path)), name, file)
+    if path.is_dir() or path.suffix.lower() in (".yaml", ".yml", ".json"):
+        node = _from_data(path, name)
+    else:
+        name, node = _choose(vars(import_file(path)), name, file)
     launch.sources[node] = f"{path}:{name}".removesuffix(":")
     return node
 
 
-def import_file(path: Path) -> ModuleType:
-    """Import a file as `python FILE` would see it, but not as the main program."""
-    known = sys.modules.get(path.stem)
-    if known is not None and getattr(known, "__file__", None) == str(path):
-        return known
-    name = path.stem if known is None and path.stem not in sys.stdlib_module_names else f"crewgraph_file_{path.stem}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
-        raise UsageError(f"{path} is not a Python or YAML file.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    try:
-        with launch.import_only():
-            spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        if isinstance(error, CrewgraphError) and not isinstance(error, UsageError):
-            raise
-        raise UsageError(f"{where}: {describe(error)}") from error
-    return module
+def from_dict(data: Mapping[str, Any], *, folder: str | os.PathLike[str] = ".") -> Node:
+    """A crew from what a YAML file would hold. Models, tools, middleware and types may be the objects themselves."""
+    from crewgraph.specs.building import Builder
+
+    return Builder(data, Path(folder), "crew", lambda place: f"at {'.'.join(map(str, place)) or 'the top'}").build()
+
+
+def _from_data(path: Path, name: str) -> Node:
+    from crewgraph.formats.yaml_file import YamlFile
+    from crewgraph.specs import crewai
+    from crewgraph.specs.building import Builder
+
+    if folder := crewai.config_folder(path):
+        return crewai.Project(folder).crew()
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder without CrewAI's agents.yaml and tasks.yaml. Name a file in it.")
+    file = YamlFile(path)
+    return Builder(file.data, path.parent, path.name, file.where).build(name)
 
 
 def _choose(names: dict[str, object], name: str, file: str) -> tuple[str, Node]:
