@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -99,6 +100,14 @@ class ToolError(StepFailed):
     """A tool call failed or was refused. Inside an agent, the message goes back to the model."""
 
 
+class OutcomeUnknown(ToolError):
+    """A tool cannot tell whether it took effect. An unsafe one then pauses the run, as if it had been cut off."""
+
+
+class Blocked(StepFailed):
+    """A guardrail stopped an input or an output."""
+
+
 class ModelError(StepFailed):
     """A model gave no usable answer to this request."""
 
@@ -123,6 +132,15 @@ class MissingExtra(CrewgraphError, ImportError):
             f"{feature} needs the {extra!r} extra. In a clone of crewgraph run `pip install '.[{extra}]'` or "
             f"`uv sync --extra {extra}`; in your own project depend on 'crewgraph[{extra}]'."
         )
+
+
+@contextmanager
+def needs_extra(feature: str, extra: str) -> Iterator[None]:
+    """Wraps the imports of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(feature, extra) from error
 
 
 def stops_run(error: BaseException) -> bool:

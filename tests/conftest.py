@@ -1,9 +1,11 @@
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
 from provider import Provider
+from servers import Postgres
 
 from crewgraph.errors import ModelUnavailable
 from crewgraph.models import calls, gate
@@ -70,3 +72,16 @@ def weights(need):
         return gguf_file("HuggingFaceTB/SmolLM2-360M-Instruct")
     except (ImportError, ModelUnavailable) as error:
         need(f"the local model ({error})", False)
+
+
+@pytest.fixture
+def postgres(need, database_server):
+    """The URL of an empty database."""
+    need("PostgreSQL (initdb)", bool(database_server))
+    return database_server.new_database()
+
+
+@pytest.fixture(scope="session")
+def database_server():
+    with Postgres() if shutil.which("initdb") else nullcontext() as server:
+        yield server

@@ -1,10 +1,12 @@
+import io
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
-from crewgraph import tool
+from crewgraph import Agent, tool
+from crewgraph.testing import ScriptedModel
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "crewgraph"]
@@ -75,3 +77,33 @@ def results(request):
 
 def echo(messages):
     return messages[-1]["content"]
+
+
+def use(tools, *calls, middleware=(), **options):
+    """Have an agent make these calls, one a turn, and return what it was told."""
+    model = ScriptedModel([*calls, "done"])
+    result = Agent("user", model, tools=tools, middleware=middleware).run("go", **options)
+    assert result.status == "completed", result.pending
+    return results(model.requests[-1])
+
+
+def pdf(text):
+    from pypdf import PdfWriter
+    from pypdf.generic import ContentStream, DictionaryObject, NameObject
+
+    def named(**members):
+        return DictionaryObject({NameObject(f"/{key}"): value for key, value in members.items()})
+
+    writer, out = PdfWriter(), io.BytesIO()
+    page, content = writer.add_blank_page(600, 200), ContentStream(None, None)
+    font = named(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+    page[NameObject("/Resources")] = named(Font=named(F=font))
+    content.set_data(f"BT /F 12 Tf 20 100 Td ({text}) Tj ET".encode())
+    page.replace_contents(content)
+    writer.write(out)
+    return out.getvalue()
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state) and not state.startswith("Z")

@@ -67,6 +67,27 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     doctor.add_argument("target", nargs="?", metavar=TARGET)
     doctor.add_argument("--model", help="default: $CREWGRAPH_MODEL")
     doctor.add_argument("--ping", action="store_true", help="make one small call to each model")
+
+    chat = command("chat", "chatting.chat", "Talk to an agent, or to any other node.")
+    chat.add_argument("target", nargs="?", metavar=TARGET)
+    code = command("code", "chatting.code", "Work on the project in this folder with a coding agent.")
+    code.add_argument("prompt", nargs="?", metavar="PROMPT", help="the first message")
+    code.add_argument("--test", metavar="COMMAND", help="what must pass after an edit")
+    code.add_argument("--sandbox", action="store_true", help="run commands under bubblewrap")
+    code.add_argument("--accept-edits", action="store_true", help="edit files without asking")
+    for sub in (chat, code):
+        sub.add_argument("--model", help="default: $CREWGRAPH_MODEL")
+        sub.add_argument("--base-url", help="of an OpenAI-compatible server that has the model")
+        sub.add_argument("--budget-usd", type=float, metavar="N", help="a cap on the whole conversation")
+        sub.add_argument("--continue", dest="again", action="store_true", help="go on with this folder's last one")
+        sub.add_argument("--plan", action="store_true", help="allow only reading")
+        about = "a name from the catalog, a URL, a command line or a JSON file of mcpServers"
+        sub.add_argument("--mcp", action="append", default=[], metavar="SERVER", help=about)
+        for verdict in ("allow", "deny"):
+            sub.add_argument(f"--{verdict}", action="append", default=[], metavar="RULE", help="such as 'Bash(ls*)'")
+    mcp = command("mcp", "serving.mcp", "Serve nodes as the tools of an MCP server, on standard input and output.")
+    mcp.add_argument("targets", nargs="+", metavar=TARGET)
+    mcp.add_argument("--port", type=int, help="use streamable HTTP on this loopback port instead")
     return parser.parse_args(argv)
 
 

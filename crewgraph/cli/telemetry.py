@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from crewgraph.errors import MissingExtra, UsageError
+from crewgraph.errors import UsageError, needs_extra
 
 
 def _wanted(signal: str) -> bool:
@@ -34,11 +34,9 @@ def exporting() -> Iterator[None]:
 
 
 def _install(stack: ExitStack, traces: bool, measures: bool) -> None:
-    try:
+    with needs_extra("exporting over OTLP", "otlp"):
         from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-    except ImportError:
-        raise MissingExtra("exporting over OTLP", "otlp") from None
     from opentelemetry import metrics, trace
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewgraph.checkpoints.encoding import dumps, loads
@@ -42,7 +42,7 @@ class Context:
 
     @property
     def run_id(self) -> str:
-        return self._scope.run.id
+        return self._scope.run.part_of or self._scope.run.id
 
     @property
     def path(self) -> str:
@@ -114,6 +114,12 @@ class Context:
                 run.emit(type, self.path, data)
             else:
                 run.loop.call_soon_threadsafe(run.emit, type, self.path, data)
+
+    def before_recording(self, rewrite: Callable[[Any], Any]) -> None:
+        """In a middleware hook: change the JSON form of the wrapped call's result, or its error's message, before
+        it is recorded. A model's reply is then not streamed.
+        """
+        self._scope.rewrites += (rewrite,)
 
     async def _supervise(self, work: Awaitable[T]) -> T:
         """Await the code that holds this context, and then any calls that it left under way."""

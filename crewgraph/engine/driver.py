@@ -16,6 +16,7 @@ from crewgraph.engine import launch, sessions
 from crewgraph.engine.answers import encode_answers
 from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.history import History
+from crewgraph.engine.importing import importing
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import budgeted
 from crewgraph.engine.result import Result
@@ -161,6 +162,8 @@ class Driver:
         if session:
             seat = await sessions.join(store, session, self.run_id, self.header.get("turns"))
             self.header["turns"] = seat.turns
+            for name in seat.carried.keys() - history.root.notes.keys():
+                journal.write("note", history.root, name, dumps(seat.carried[name]))
         for name, data in (("run:header", dumps(self.header)), ("run:input", self._input)):
             if data is not None and data != history.root.notes.get(name):
                 journal.write("note", history.root, name, data)
@@ -280,7 +283,7 @@ class Driver:
 
 
 def _check(options: RunOptions) -> None:
-    if launch.importing():
+    if importing.get():
         raise UsageError('this file starts a run when it is imported. Put the call under `if __name__ == "__main__":`.')
     for name in options.keys() - RunOptions.__annotations__.keys():
         raise TypeError(f"a run has no option {name!r}.{suggest(name, RunOptions.__annotations__)}")

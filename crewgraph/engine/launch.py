@@ -6,9 +6,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -23,19 +21,6 @@ from crewgraph.errors import UsageError
 
 sources: WeakKeyDictionary[object, str] = WeakKeyDictionary()
 """The `FILE:NAME` of each node that was loaded from one."""
-
-_importing = ContextVar("importing", default=False)
-importing = _importing.get
-
-
-@contextmanager
-def import_only() -> Iterator[None]:
-    """While a file is imported for its definitions, it may not start a run."""
-    token = _importing.set(True)
-    try:
-        yield
-    finally:
-        _importing.reset(token)
 
 
 def source_of(node: object) -> str | None:

@@ -35,6 +35,9 @@ class Middleware:
     """Set for a `model` hook that keeps `ctx.state`. It is then run again over recorded calls, outside the
     other hooks, and its own result is not recorded, so it must decide the same way each time."""
 
+    redacts = True
+    """False turns an overridden `redact` off."""
+
     async def node(self, ctx: Context, call: Any, next: Next) -> Any:
         """Around an agent, function, crew, loop or supervisor. `call` is a `NodeCall`; return its output."""
         return await next(call)
@@ -65,7 +68,7 @@ class Chain:
         self.node: list[Hook] = [member.node for member in overriding("node")]
         self.tool: list[Hook] = [member.tool for member in overriding("tool")]
         self.model: list[Hook] = [member.model for member in overriding("model") if not member.replays]
-        self._redactors = overriding("redact", members)
+        self._redactors = [member for member in overriding("redact", members) if member.redacts]
         self.redact = self._redact if self._redactors else None
 
     def plus(self, members: Sequence[Middleware]) -> Chain:
@@ -97,7 +100,9 @@ async def through(
         if at < len(hooks):
             return hooks[at](ctx._for(hooks[at].__self__), call, functools.partial(layer, at + 1))  # type: ignore[attr-defined]
         number = next(counter)
-        return real(scope.child(f"{tag}:{number}") if number else scope, call)
+        at_step = scope.child(f"{tag}:{number}") if number else scope
+        at_step.rewrites = scope.rewrites
+        return real(at_step, call)
 
     return await ctx._supervise(layer(0, call))
 

@@ -34,6 +34,7 @@ class Inherited:
         self.state: dict[Any, Any] = {}
         self.conversation: Sequence[dict[str, Any]] = ()
         self.delegation: Any = None
+        self.bars: tuple[Callable[[str, str], bool], ...] = ()
 
 
 class Scope:
@@ -42,6 +43,8 @@ class Scope:
     """The name of the task that this step carries out."""
     pinned = False
     """True for a call that its own `key=` identifies, whose input is then free to differ on a replay."""
+    rewrites: tuple[Callable[[Any], Any], ...] = ()
+    """What middleware does to this step's value before it is recorded."""
     held_back = False
     """True for a tool call whose turn has not come. It may ask for approval, but not run."""
     open = 0
@@ -95,6 +98,8 @@ class Scope:
             value = await work(*args)
             if self.open:
                 raise Pause
+            for rewrite in self.rewrites if codec is not None else ():
+                value = Value(dumps(rewrite(loads(value.data))), value.codec)
         except BaseException as error:
             status = self._ended_by(error)
             if announced and run.subscribers:
@@ -138,7 +143,10 @@ class Scope:
         if stops_run(error):  # the step was cut off, as by a crash, through no fault of its own
             return
         kind = type(error.__cause__ or error).__name__
-        self.run.write("fail", self.step, "", self.stored({"error": kind, "message": describe(error)[:20_000]}))
+        message = describe(error)[:20_000]
+        for rewrite in self.rewrites:
+            message = rewrite(message)
+        self.run.write("fail", self.step, "", self.stored({"error": kind, "message": message}))
         if getattr(error, "redo", None) != self.step.path:
             self.reopen(error)
 

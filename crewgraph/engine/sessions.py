@@ -25,6 +25,8 @@ from crewgraph.engine.usage import Budget
 from crewgraph.errors import RunLocked, RunNotFound, UsageError
 
 PREFIX = "session:"
+CARRIED = "run:carried:"
+"""A note with this prefix on a run's root goes with its turn, to every run that sees that turn."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Seat:
     budget: Budget | None
     spent: dict[str, float]
     """By the session's other runs."""
+    carried: dict[str, Any]
 
     @property
     def owner(self) -> str:
@@ -84,7 +87,9 @@ async def join(store: Store, session: Session, run_id: str, turns: list[int] | N
         journal.write("note", root, "open", dumps(run_id))
 
         messages: list[dict[str, Any]] = []
+        carried: dict[str, Any] = {}
         for turn in history[turns[0] : turns[1]]:
+            carried |= turn.get("carried", {})
             messages += turn["messages"]
             if "summary" in turn:
                 messages[: turn["summary"]["replaces"]] = turn["summary"]["messages"]
@@ -93,7 +98,7 @@ async def join(store: Store, session: Session, run_id: str, turns: list[int] | N
             if key.startswith("run:") and step.note("id") != run_id:
                 spent.update(step.note("spent"))
         budget = root.note("budget")
-        return Seat(session.name, turns, messages, budget and Budget(**budget), dict(spent))
+        return Seat(session.name, turns, messages, budget and Budget(**budget), dict(spent), carried)
 
 
 async def finish(store: Store, name: str, run_id: str, run: History, turn: bytes) -> None:
@@ -103,7 +108,8 @@ async def finish(store: Store, name: str, run_id: str, run: History, turn: bytes
         if root.note("open") == run_id:
             counted = _account(journal, name, run_id, run)
             at = counted.note("turn", len(_turns(journal.history)))
-            journal.write("done", root.child(f"turn:{at}"), "", turn)
+            carried = {name: run.root.note(name) for name in run.root.notes if name.startswith(CARRIED)}
+            journal.write("done", root.child(f"turn:{at}"), "", dumps(loads(turn) | {"carried": carried}))
             journal.write("note", counted, "turn", dumps(at))
             journal.write("note", root, "open")
 

@@ -198,7 +198,7 @@ class _Call:
             expected = self.size.estimate + (model.max_output_tokens or self.lengths.longest or 256) if model.tpm else 0
             ticket = await self.gate.enter(model, expected)
             reservation = usage = limit = None
-            shows = run.subscribers and not scope.inherited.chain.redact
+            shows = run.subscribers and not (scope.inherited.chain.redact or scope.rewrites)
             parser = Parser((lambda type, text: scope.emit(type, {"text": text})) if shows else None)
             try:
                 if scope.inherited.accounts:

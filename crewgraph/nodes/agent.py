@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Union
 
 from crewgraph.checkpoints.encoding import dumps
@@ -13,7 +13,8 @@ from crewgraph.engine.context import as_node
 from crewgraph.engine.history import Step
 from crewgraph.engine.middleware import Middleware
 from crewgraph.engine.node import Node, Setting, checked_name, checked_options
-from crewgraph.engine.scope import Scope
+from crewgraph.engine.scheduler import schedule
+from crewgraph.engine.scope import Scope, as_key
 from crewgraph.engine.templates import labelled, shown
 from crewgraph.engine.typed import ANY, Codec, codec_for
 from crewgraph.engine.usage import Budget
@@ -23,7 +24,7 @@ from crewgraph.models.messages import Message, portable, sendable, user_message
 from crewgraph.models.model import Model, as_model
 from crewgraph.nodes import transcript
 from crewgraph.nodes.delegation import Delegation, Roster
-from crewgraph.nodes.tool import Tool, tool
+from crewgraph.nodes.tool import Tool, Toolset, tool
 from crewgraph.nodes.turns import Turns
 
 PROMPT_RECORDED = 8000
@@ -44,7 +45,7 @@ class Agent(Node):
         *,
         instructions: str = "",
         description: str = "",
-        tools: Iterable[Tool | Callable[..., Any]] = (),
+        tools: Iterable[Any] = (),
         delegates: Iterable[Any] = (),
         delegation: Delegation = Delegation(),  # noqa: B008
         output: Any = None,
@@ -56,7 +57,10 @@ class Agent(Node):
         if not isinstance(instructions, str):
             raise UsageError(f"the instructions of {self} must be text, but are {instructions!r:.80}.")
         self.instructions, self.description = instructions, description
-        self.tools = tuple(map(self._as_tool, [tools] if callable(tools) else tools))
+        listed = [tools] if callable(tools) or isinstance(tools, Toolset) else tools
+        flat = [each for item in listed for each in (item if isinstance(item, list | tuple) else [item])]
+        self.tools = tuple(self._as_tool(each) for each in flat if not isinstance(each, Toolset))
+        self.toolsets = tuple(each for each in flat if isinstance(each, Toolset))
         self.roster = Roster(name, tuple(map(as_node, delegates)), delegation)
         self.typed = output not in (None, str)
         endings = [each.codec.annotation for each in self.tools if each.terminal]
@@ -108,7 +112,18 @@ class Agent(Node):
 
     async def execute(self, scope: Scope, given: Input) -> Value:
         opening = [*self.system, *scope.inherited.conversation, user_message(*self.prompt(given))]
-        return await Turns(self, scope, opening).run()
+        return await Turns(await self._equipped(scope) if self.toolsets else self, scope, opening).run()
+
+    async def _equipped(self, scope: Scope) -> Agent:
+        found: list[list[Tool]] = [[] for _ in self.toolsets]
+
+        async def ask(at: int) -> None:
+            toolset = self.toolsets[at]
+            listing = await toolset.invoke(scope.child(f"tools:{as_key(toolset.name)}"), {})
+            found[at] = toolset.tools_from(listing.plain)
+
+        await schedule(scope, len(found), ask)
+        return self.variant(tools=(*(each for tools in found for each in tools), *self.tools), toolsets=())
 
     def details(self, given: Input) -> bytes:
         text = self.prompt(given)[0]
@@ -126,7 +141,7 @@ class Agent(Node):
         return self.variant(codec=codec, typed=codec.annotation is not str)
 
     def members(self) -> Iterable[Node]:
-        return (*self.tools, *self.roster.members)
+        return (*self.tools, *self.toolsets, *self.roster.members)
 
     def traits(self) -> Any:
         specs = [] if any(self.faults()) else [each.spec for each in self.offered]
@@ -138,7 +153,7 @@ class Agent(Node):
 
     def faults(self) -> Iterator[str]:
         yield from self.roster.faults()
-        for name, count in Counter(each.name for each in self.offered).items():
+        for name, count in Counter(each.name for each in (*self.offered, *self.toolsets)).items():
             if count > 1:
                 yield f"{self} has {count} tools named {name!r}. Rename one with tool(name=...)."
         for each in self.tools:

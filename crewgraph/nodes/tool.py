@@ -12,17 +12,19 @@ import re
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 from crewgraph.checkpoints.encoding import dumps, loads, plain
 from crewgraph.engine.history import REFUSED, WRAPPED
 from crewgraph.engine.ledger import count_tool_call
 from crewgraph.engine.middleware import wrapped
+from crewgraph.engine.node import Node
 from crewgraph.engine.run import Pause
 from crewgraph.engine.scope import Scope
-from crewgraph.engine.typed import Codec
+from crewgraph.engine.typed import ANY, Codec
 from crewgraph.engine.values import Input, Value
-from crewgraph.errors import InvalidValue, ToolError, UsageError, describe, stops_run
+from crewgraph.errors import InvalidValue, OutcomeUnknown, ToolError, UsageError, describe, stops_run
 from crewgraph.nodes.consent import Consent
 from crewgraph.nodes.function import Function
 from crewgraph.nodes.signature import Signature, documentation
@@ -63,6 +65,8 @@ class _OrPlain(Codec):
 
 class Tool(Function):
     kind = "tool"
+    root: Path | None = None
+    """The folder that its `path` argument is relative to, which permission rules need to know."""
 
     def __init__(
         self,
@@ -202,6 +206,8 @@ class Tool(Function):
                 raise Pause
         except BaseException as error:
             late = deadline is not None and deadline.expired()
+            if self.unsafe and isinstance(error, OutcomeUnknown):
+                raise Consent.in_doubt(scope, call, f"was cut off ({error})") from None
             cut_off = late or scope.open or stops_run(error) or not isinstance(error, Exception)
             if self.unsafe and cut_off:
                 pause = Consent.in_doubt(scope, call, f"timed out after {self.timeout} s" if late else "was cut off")
@@ -216,6 +222,16 @@ class Tool(Function):
         except InvalidValue as error:
             scope.note("ran", True)
             raise ToolError(f"{self.name} ran, but its {error}") from error
+
+
+class Toolset(Node):
+    """Tools that are known only once something has been asked. Its output lists them, so a resume sees the same."""
+
+    kind = "toolset"
+    codec: Codec = ANY
+
+    def tools_from(self, listing: Any) -> list[Tool]:
+        raise NotImplementedError
 
 
 class _Options(TypedDict, total=False):

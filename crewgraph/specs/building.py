@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -18,6 +17,7 @@ from crewgraph.engine.context import as_node
 from crewgraph.engine.node import Node, Pipeline
 from crewgraph.engine.usage import Budget
 from crewgraph.errors import InvalidGraph, UsageError, describe, suggest
+from crewgraph.formats.variables import expanded
 from crewgraph.formats.yaml_file import Place
 from crewgraph.models import Model, Price
 from crewgraph.nodes.agent import Agent
@@ -113,7 +113,7 @@ class Builder:
             **dict.fromkeys(("tools", "middleware"), self._objects),
             **dict.fromkeys(("delegates", "team", "agent", "node"), nodes),
             **dict.fromkeys(("body", "until", "when"), self._node),
-            **dict.fromkeys(("base_url", "api_key"), _expanded),
+            **dict.fromkeys(("base_url", "api_key"), expanded),
         }
         return {
             key: self._at((*place, key), readers[key], given) if key in readers else given
@@ -132,7 +132,7 @@ class Builder:
     def _model(self, spec: shape.OneModel, place: Place) -> Model:
         if isinstance(spec.name, Model):
             return spec.name
-        return Model(_expanded(str(spec.name)), **self._options(spec, place, "name"))
+        return Model(expanded(str(spec.name)), **self._options(spec, place, "name"))
 
     def _agent(self, name: str, spec: shape.AgentShape, place: Place) -> Any:
         options = self._options(spec, place, "role")
@@ -175,12 +175,3 @@ class Builder:
             named = re.match(r"task '(.+?)' |cycle: (.+?) ->", fault)
             self._faults.append(f"{self._where((*place, 'tasks', named[1] or named[2]) if named else place)}: {fault}")
         return node
-
-
-def _expanded(text: str) -> str:
-    def value(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
-            raise UsageError(f"the environment variable {match[1]} is not set.")
-        return os.environ[match[1]]
-
-    return re.sub(r"\$\{(\w+)\}", value, text)

@@ -10,9 +10,9 @@ from typing import Any
 from crewgraph.crews.crew import batch
 from crewgraph.engine import launch
 from crewgraph.engine.context import as_node
+from crewgraph.engine.importing import import_file
 from crewgraph.engine.node import Node
 from crewgraph.errors import UsageError, suggest
-from crewgraph.specs.code import import_file
 
 BATCH = "[]"
 """After a target, this stands for a batch of it."""

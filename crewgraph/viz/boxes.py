@@ -113,7 +113,7 @@ def _of_step(name: str, step: Step, run: StoredRun, *, critical: bool) -> Box:
 
 def _called(step: Step) -> Iterator[Step]:
     for child in step.children.values():
-        if child.status is None or child.info.get("kind") in ("model", "tool", "job", "question", "summary"):
+        if child.status is None or child.info.get("kind") in ("model", "tool", "job", "question", "summary", "toolset"):
             yield from _called(child)
         else:
             yield child

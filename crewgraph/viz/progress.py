@@ -65,8 +65,8 @@ class Board:
             self._start(event, row)
         elif event.type == "finished" and row is not None and row.path == event.path:
             return self._finish(event, row)
-        elif event.type in ("text", "reasoning") and row is not None:
-            row.text = (row.text + data["text"])[-300:]
+        elif event.type in ("text", "reasoning", "tool_output") and row is not None and "text" in data:
+            row.text = (row.text + str(data["text"]))[-300:]
         elif event.type == "items" and row is not None and row.path == event.path:
             row.total, row.done = data["count"], data["done"]
         elif event.type == "usage":

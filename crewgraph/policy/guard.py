@@ -1,0 +1,147 @@
+"""Guardrails on what goes into and out of agents, functions and tools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+from crewgraph.checkpoints.encoding import plain
+from crewgraph.engine.context import Context
+from crewgraph.engine.middleware import Middleware, Next
+from crewgraph.engine.node import NodeCall
+from crewgraph.engine.run import log
+from crewgraph.engine.values import Attachment
+from crewgraph.errors import Blocked, ModelError, ModelUnavailable, ToolError, UsageError, suggest
+from crewgraph.models import Reply, Request
+from crewgraph.nodes.agent import Agent
+from crewgraph.nodes.tool import ToolCall
+from crewgraph.policy.checks import Check
+
+PLACES = ("input", "output", "arguments", "results")
+
+
+class Guard(Middleware):
+    """Applies checks at some places. A plain function is a check that returns what is wrong, or None.
+
+    Args:
+        on: Any of `input` and `output`, of agents and functions, and `arguments` and `results`, of tools.
+        action: `block` fails the step, or gives the model an error in the place of a tool's result. `rewrite`
+            goes on with cleaned text, and the original is never recorded. `warn` logs it and emits a `guard` event.
+    """
+
+    def __init__(
+        self,
+        *checks: Check | Callable[[str], str | None],
+        on: str | Iterable[str] = PLACES,
+        action: Literal["block", "rewrite", "warn"] = "block",
+    ) -> None:
+        self._checks = [check if isinstance(check, Check) else Check(check) for check in checks]
+        self._places, self._action = {on} if isinstance(on, str) else set(on), action
+        for word, known in [(action, ("block", "rewrite", "warn")), *((place, PLACES) for place in self._places)]:
+            if word not in known:
+                raise UsageError(f"{word!r} is not one of {', '.join(known)}.{suggest(str(word), known)}")
+        if not checks or (action == "rewrite" and not all(check.rewrite for check in self._checks)):
+            raise UsageError("a Guard needs checks, and to rewrite, checks that can: not format, judge or a function.")
+        self._rewrites = self._places if action == "rewrite" else set()
+        self.redacts = "input" in self._rewrites  # an input is recorded by the run and the tasks that it came from
+
+    def redact(self, text: str) -> str:
+        for check in self._checks:
+            text = check.rewrite(text) if check.rewrite else text
+        return text
+
+    async def node(self, ctx: Context, call: NodeCall, next: Next) -> Any:
+        node = call.node
+        if node.kind not in ("agent", "function"):
+            return await next(call)
+        given = await self._screen(ctx, "input", call.input, Blocked, f"the input of {node}")
+        spoken = isinstance(node, Agent) and not any(tool.terminal for tool in node.tools)
+        if "output" in self._rewrites:
+            ctx.before_recording(self._cleaned)
+        output = await next(call if given is call.input else call.replace(input=given))
+        return (
+            output if spoken else await self._screen(ctx, "output", output, Blocked, f"the output of {node}", redo=True)
+        )
+
+    async def model(self, ctx: Context, request: Request, next: Next) -> Any:
+        def clean(reply: Any) -> Any:
+            if isinstance(reply, str):
+                return reply
+            message = reply["message"]
+            if "output" in self._rewrites and message.get("content"):
+                message["content"] = self.redact(message["content"])
+            for call in message.get("tool_calls", ()) if "arguments" in self._rewrites else ():
+                call["function"]["arguments"] = self.redact(call["function"]["arguments"])
+            return reply
+
+        if self._action != "warn" and ("output" in self._places or "arguments" in self._rewrites):
+            ctx.before_recording(clean)  # which also keeps it from being streamed before it is checked
+        reply: Reply = await next(request)
+        if request.agent and reply.finish != "overflow" and not reply.calls:
+            await self._screen(ctx, "output", reply.text, Blocked, f"the answer of agent {request.agent!r}", redo=True)
+        return reply
+
+    async def tool(self, ctx: Context, call: ToolCall, next: Next) -> Any:
+        arguments = await self._screen(ctx, "arguments", call.arguments, ToolError, f"the call of {call.name}")
+        if "results" in self._rewrites:
+            ctx.before_recording(self._cleaned)
+        subject = f"{call.name} ran, but its result"
+        try:
+            result = await next(call.replace(arguments=arguments))
+        except ToolError as error:  # a failed command's output is a result too
+            raise ToolError(await self._screen(ctx, "results", str(error), ToolError, subject)) from None
+        return await self._screen(ctx, "results", result, ToolError, subject)
+
+    async def _screen(
+        self, ctx: Context, place: str, value: Any, error: type[Blocked | ToolError], subject: str, redo: bool = False
+    ) -> Any:
+        if place not in self._places:
+            return value
+        if self._action == "rewrite":
+            return self._cleaned(value)
+        if (text := text_in(value)) and (problem := await problem_with(ctx, text, self._checks)):
+            if self._action == "block":
+                raise error(f"{subject} was blocked: {problem}.", redo=ctx.path if redo else None)
+            log.warning("run %s, %s at %r: %s", ctx.run_id, place, ctx.path, problem)
+            ctx.emit("guard", on=place, problem=problem)
+        return value
+
+    def _cleaned(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self.redact(value)
+        if isinstance(value, int | float | Attachment | None):
+            return value
+        if isinstance(value, dict):
+            return {key: self._cleaned(member) for key, member in value.items()}
+        if isinstance(value, list):
+            return [self._cleaned(item) for item in value]
+        data = plain(value, lossy=True)
+        return value if (cleaned := self._cleaned(data)) == data else cleaned
+
+
+def text_in(value: Any) -> str:
+    def parts(data: Any) -> Iterator[str]:
+        if isinstance(data, dict | list):
+            for member in data.values() if isinstance(data, dict) else data:
+                yield from parts(member)
+        elif data is not None:
+            yield str(data)
+
+    return "\n".join(parts(plain(value, lossy=True)))
+
+
+async def problem_with(ctx: Context, text: str, checks: Iterable[Check]) -> str | None:
+    for check in checks:
+        if not isinstance(check.find, Agent):
+            problem = check.find(text)
+        else:
+            try:
+                ruling = await ctx.call(check.find, text)
+                problem = None if ruling.allowed else f"the judge ruled against it ({ruling.reason.rstrip('.')})"
+            except ModelUnavailable:
+                raise
+            except ModelError:
+                problem = "the judge gave no readable ruling"
+        if problem:
+            return problem if isinstance(problem, str) else "it failed a check"
+    return None

@@ -1,0 +1,98 @@
+"""Tools for SQL. It is the database that keeps a query from writing, not a look at the query's text."""
+
+from __future__ import annotations
+
+import sqlite3
+import time
+from pathlib import Path
+from typing import Any
+
+import aiosqlite
+
+from crewgraph.errors import ToolError, UsageError, needs_extra
+from crewgraph.nodes.tool import Tool, tool
+
+_DRIVERS = {"sqlite": "sqlite+aiosqlite", "postgresql": "postgresql+asyncpg", "postgres": "postgresql+asyncpg"}
+_READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+
+
+def sql(url: str, *, writable: bool = False, max_rows: int = 200, timeout: float = 30) -> list[Tool]:
+    """`sql_tables` and `sql_query` for a SQLite or PostgreSQL URL. `writable` adds `sql_execute`, which asks first."""
+    with needs_extra("the SQL tools", "sql"):
+        import sqlalchemy
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+    where = sqlalchemy.make_url(url if "://" in url else f"sqlite:///{url}")
+    if (backend := where.get_backend_name()) not in _DRIVERS:
+        raise UsageError(f"the SQL tools can keep only SQLite and PostgreSQL read-only, not {backend}.")
+    file = Path(where.database or "").resolve()
+    if backend == "sqlite" and not file.is_file():
+        raise UsageError(f"there is no database {file}.")
+    with needs_extra("the SQL tools on PostgreSQL", "postgres"):
+        engine = create_async_engine(where.set(drivername=_DRIVERS[backend]), poolclass=sqlalchemy.NullPool)
+
+    async def run(statement: str, *, writes: bool) -> dict[str, Any]:
+        try:
+            async with engine.connect() as db:
+                if backend == "sqlite":
+                    await _restrain((await db.get_raw_connection()).driver_connection, timeout, writes)
+                else:
+                    await db.exec_driver_sql(f"SET LOCAL statement_timeout = {timeout * 1000:.0f}")
+                if writes:
+                    count = (await db.exec_driver_sql(statement)).rowcount
+                    await db.commit()
+                    return {"rows_changed": count}
+                if backend != "sqlite":  # asyncpg takes one statement only, and a cursor takes only a query
+                    await db.exec_driver_sql("SET TRANSACTION READ ONLY")
+                    await db.exec_driver_sql(f"DECLARE found NO SCROLL CURSOR FOR {statement}")
+                    fetched = await db.exec_driver_sql(f"FETCH {max_rows + 1} FROM found")
+                    columns, found = fetched.keys(), fetched.all()
+                else:
+                    result = await db.stream(sqlalchemy.text(statement.replace(":", "\\:")))
+                    columns, found = result.keys(), await result.fetchmany(max_rows + 1)
+                rows = [list(map(_cell, row)) for row in found]
+                return {"columns": list(columns), "rows": rows[:max_rows], "more_rows": len(rows) > max_rows}
+        except sqlalchemy.exc.DBAPIError as error:
+            raise ToolError(
+                f"the database refused it: {error.orig}.{' Give one query that only reads.' * (not writes)}"
+            ) from None
+
+    @tool(read_only=True)
+    async def sql_tables() -> dict[str, list[str]]:
+        """The tables and views, with their columns."""
+
+        def describe(db: Any) -> dict[str, list[str]]:
+            tables = sqlalchemy.inspect(db).get_multi_columns(kind=sqlalchemy.engine.ObjectKind.ANY)
+            return {name: [f"{it['name']} {it['type']}" for it in columns] for (_, name), columns in tables.items()}
+
+        async with engine.connect() as db:
+            return await db.run_sync(describe)
+
+    @tool(read_only=True)
+    async def sql_query(query: str) -> dict[str, Any]:
+        """Run one SQL query that only reads."""
+        return await run(query, writes=False)
+
+    @tool(approval=True)
+    async def sql_execute(statement: str) -> dict[str, Any]:
+        """Run one SQL statement that changes the database."""
+        return await run(statement, writes=True)
+
+    return [sql_tables, sql_query, *([sql_execute] if writable else [])]
+
+
+async def _restrain(db: aiosqlite.Connection | Any, seconds: float, writes: bool) -> None:
+    deadline = time.monotonic() + seconds
+
+    def authorise(action: int, *_: object) -> int:
+        allowed = action != sqlite3.SQLITE_ATTACH if writes else action in _READS
+        return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY
+
+    await db.set_progress_handler(lambda: time.monotonic() > deadline, 10_000)
+    await db.set_authorizer(authorise)
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return f"({len(value):,} bytes)"
+    return value if isinstance(value, str | int | float | None) else str(value)
