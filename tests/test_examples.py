@@ -48,7 +48,7 @@ def test_the_short_examples(says, name, replies, output):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.xdist_group("model")
+@pytest.mark.xdist_group("heavy")
 def test_the_main_example_on_the_local_model_killed_half_way(weights):
     def finished():
         steps = Runs().get("r").history.root.walk() if Runs().list() else ()

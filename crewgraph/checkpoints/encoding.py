@@ -48,6 +48,14 @@ def loads(data: bytes) -> Any:
     return json.loads(data[1:]) if data.startswith(EXTENDED) else orjson.loads(data)
 
 
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """JSON that any reader takes. It has no NaN or infinity, so those are written as text."""
+    try:
+        return json.dumps(value, indent=indent, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=indent)
+
+
 def _exactly(tree: Any) -> bytes:
     try:
         data = orjson.dumps(tree)

@@ -53,9 +53,9 @@ class MemoryStore:
     async def delete(self, claim: Claim) -> None:
         del self._runs[self._append(claim, b"").info.run_id]
 
-    async def read(self, run_id: str) -> tuple[RunInfo, list[bytes]]:
+    async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
         run = self._find(run_id)
-        return run.info, list(run.entries)
+        return run.info, run.entries[start:]
 
     async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
         infos = [run.info for run in reversed(list(self._runs.values()))]

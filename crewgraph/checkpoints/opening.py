@@ -34,7 +34,11 @@ def open_store(store: StoreLike = None, user: object = None) -> AbstractAsyncCon
         return nullcontext(where)
     if where == MEMORY:
         return nullcontext(MemoryStore() if user is None else _memories.setdefault(user, MemoryStore()))
+    if where.startswith(("postgresql://", "postgres://")):
+        from crewgraph.checkpoints.postgres import PostgresStore
+
+        return shared(where, lambda: PostgresStore(where))
     if "://" in where:
-        raise StoreError(f"there is no store for {where.partition('://')[0]}:// URLs. Give a file's path or a Store.")
+        raise StoreError(f"there is no store for {where.partition('://')[0]}:// URLs. Give a path or postgresql://.")
     path = os.path.abspath(os.path.expanduser(where))
     return shared(path, lambda: SQLiteStore(path))

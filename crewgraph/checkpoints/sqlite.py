@@ -26,7 +26,7 @@ from crewgraph.errors import RunNotFound, StoreError
 T = TypeVar("T")
 
 _COLUMNS = "id, node, status, created, updated, summary, owner, key, epoch"
-_ENTRIES = "entries WHERE key BETWEEN ?1 << 32 AND (?1 << 32) + 0xffffffff"
+_ENTRIES = "entries WHERE key BETWEEN (?1 << 32) + ?2 AND (?1 << 32) + 0xffffffff"
 _APPEND = "INSERT INTO entries SELECT ?, ? FROM runs WHERE key = ? AND epoch = ? AND owner = ?"
 
 
@@ -128,7 +128,7 @@ class SQLiteStore:
     async def delete(self, claim: Claim) -> None:
         def remove(db: sqlite3.Connection) -> None:
             key = self._append(db, claim, b"")
-            db.execute(f"DELETE FROM {_ENTRIES}", (key,))
+            db.execute(f"DELETE FROM {_ENTRIES}", (key, 0))
             db.execute("DELETE FROM inbox WHERE run = ?", (claim.info.run_id,))
             db.execute("DELETE FROM runs WHERE key = ?", (key,))
 
@@ -137,12 +137,12 @@ class SQLiteStore:
         finally:
             self._mine.discard(claim.info.run_id)
 
-    async def read(self, run_id: str) -> tuple[RunInfo, list[bytes]]:
+    async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
         def load() -> tuple[RunInfo, list[bytes]]:
             with self._db:
                 self._db.execute("BEGIN")
                 row = self._row(self._db, run_id)
-                return self._info(row), self._entries(self._db, row[7])
+                return self._info(row), self._entries(self._db, row[7], start)
 
         self._must_exist(run_id)
         return await self._call(load)
@@ -227,9 +227,9 @@ class SQLiteStore:
             raise RunNotFound(run_id, self)
         return row
 
-    def _entries(self, db: sqlite3.Connection, key: int) -> list[bytes]:
-        rows = db.execute(f"SELECT key, data FROM {_ENTRIES} ORDER BY key", (key,)).fetchall()
-        if rows and rows[-1][0] != (key << 32) + len(rows) - 1:
+    def _entries(self, db: sqlite3.Connection, key: int, start: int = 0) -> list[bytes]:
+        rows = db.execute(f"SELECT key, data FROM {_ENTRIES} ORDER BY key", (key, start)).fetchall()
+        if rows and rows[-1][0] != (key << 32) + start + len(rows) - 1:
             raise StoreError(f"the store {self.path} is damaged: a run has lost entries. Restore it from a backup.")
         return [data for _, data in rows]
 

@@ -7,13 +7,17 @@ from typing import Any, Protocol
 
 from crewgraph.errors import RunLocked
 
+QUEUED = "queued"
 SESSION = "session"
 """The status of a log that holds a conversation rather than a run. Listings leave these out."""
 
 
 @dataclass(frozen=True, slots=True)
 class RunInfo:
-    """One row of a listing. A run that says it is running but has no live owner is `crashed`."""
+    """One row of a listing. A run that says it is running but has no live owner is `crashed`.
+
+    One that a service has accepted, and has yet to start or go on with, is `queued`.
+    """
 
     run_id: str
     node: str
@@ -21,6 +25,9 @@ class RunInfo:
     created: float
     updated: float
     summary: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("run_id", "node", "status", "created", "updated")} | self.summary
 
 
 @dataclass(slots=True)
@@ -50,8 +57,8 @@ class Store(Protocol):
     async def delete(self, claim: Claim) -> None:
         """Remove a run that the caller owns."""
 
-    async def read(self, run_id: str) -> tuple[RunInfo, list[bytes]]:
-        """A run and its entries, without owning it. Raises `RunNotFound`."""
+    async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
+        """A run and its entries from `start` on, without owning it. Raises `RunNotFound`."""
 
     async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
         """Runs, newest first."""

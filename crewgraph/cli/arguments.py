@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 TARGET = "FILE[:NAME]"
 
@@ -44,7 +44,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _running(fork, again=True)
 
     runs = command("runs", "records.runs", "List runs, newest first.")
-    runs.add_argument("--status", choices=["running", "crashed", "paused", "failed", "cancelled", "completed"])
+    runs.add_argument(
+        "--status", choices=["queued", "running", "crashed", "paused", "failed", "cancelled", "completed"]
+    )
     runs.add_argument("--limit", type=int, default=20)
     command("show", "records.show_run", "Show a run's tasks, costs, pauses and output.", "run_id")
     command("cancel", "records.cancel", "Stop a run. It can still be resumed.", "run_id")
@@ -88,7 +90,49 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     mcp = command("mcp", "serving.mcp", "Serve nodes as the tools of an MCP server, on standard input and output.")
     mcp.add_argument("targets", nargs="+", metavar=TARGET)
     mcp.add_argument("--port", type=int, help="use streamable HTTP on this loopback port instead")
+
+    serve = command("serve", "serving.serve", "Serve nodes over HTTP, with a web page, schedules and webhooks.")
+    serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key")
+    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--api-key", help="require this bearer key (default: $CREWGRAPH_API_KEY)")
+    serve.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a proxy's Host header")
+    serve.add_argument("--max-queued", type=int, default=10_000, metavar="N", help="runs that may wait for a place")
+    worker = command("worker", "serving.worker", "Take runs from Temporal, and keep them in Postgres.")
+    for sub, temporal in ((serve, None), (worker, "127.0.0.1:7233")):
+        sub.add_argument("targets", nargs="+", metavar=TARGET)
+        sub.add_argument("--temporal", default=temporal, metavar="HOST:PORT", help="the cluster's Temporal server")
+        sub.add_argument("--max-running", type=int, default=1000, metavar="N", help="runs at work at once")
+        sub.add_argument("--notify", action="append", default=[], metavar="URL", help="an Apprise URL")
+        sub.add_argument("--model", help="for agents that name none (default: $CREWGRAPH_MODEL)")
+        sub.add_argument("--budget-usd", type=float, metavar="N", help="a cap on each run")
+    _evals(command)
     return parser.parse_args(argv)
+
+
+def _evals(command: Callable[..., argparse.ArgumentParser]) -> None:
+    sub = command("eval", "scoring.evaluate", "Run a node on cases, and check its outputs.", "target")
+    sub.add_argument("cases", metavar="CASES", help="a CSV, JSON Lines, JSON or YAML file, or starter:NAME")
+    sub.add_argument("--run-id", help="name the run; the same command then resumes it")
+    sub.add_argument("--tag", action="append", default=[], help="run only cases with this tag")
+    sub.add_argument("--check", action="append", default=[], metavar="NAME[=VALUE]", help="a check for every case")
+    sub.add_argument("--repeats", type=int, default=1, metavar="N")
+    sub.add_argument("--concurrency", type=int, default=16, metavar="N")
+    sub.add_argument("--judge-model", metavar="MODEL", help="default: --model")
+    sub.add_argument("--against", metavar=TARGET, help="run this too, and compare")
+    sub.add_argument("--baseline", metavar="FILE", help="compare with a report saved by -o FILE.json")
+    sub.add_argument("--snapshot", metavar="FILE", help="outputs must equal this file's; new ones are added to it")
+    sub.add_argument("--update-snapshot", action="store_true", help="accept the present outputs")
+    sub.add_argument("-o", "--out", action="append", default=[], help="write a .md, .xml, .html or .json report")
+    sub.add_argument("--estimate", action="store_true", help="print the likely cost, and run nothing")
+    sub.add_argument("--history", action="store_true", help="list this node's earlier scores, and run nothing")
+    _running(sub)
+    sub = command("cases", "scoring.cases", "Print eval cases as JSON Lines, from a stored run or drafted by a model.")
+    source = sub.add_mutually_exclusive_group(required=True)
+    source.add_argument("--from-run", metavar="RUN_ID")
+    source.add_argument("--draft", metavar="DESCRIPTION", help="what the crew is for")
+    sub.add_argument("--as-test", action="store_true", help="print a pytest file that replays the run's model replies")
+    sub.add_argument("--count", type=int, default=10)
+    sub.add_argument("--model", help="default: $CREWGRAPH_MODEL")
 
 
 def _inputs(sub: argparse.ArgumentParser) -> None:

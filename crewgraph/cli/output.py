@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from crewgraph.checkpoints.encoding import strict_json
 from crewgraph.viz.text import inert, one_line
 
 
@@ -19,9 +20,7 @@ def show(text: str) -> None:
 
 
 def show_json(data: Any) -> None:
-    """Strict JSON, which has no NaN or infinity: those are written as text."""
-    strict = json.loads(json.dumps(data), parse_constant=str)
-    print(json.dumps(strict, indent=2))
+    print(strict_json(data, 2))
 
 
 def show_value(value: Any) -> None:

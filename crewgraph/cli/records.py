@@ -6,7 +6,6 @@ import argparse
 import re
 import time
 from collections import Counter
-from dataclasses import asdict
 
 from crewgraph.cli.output import say, show, show_json, show_table, show_value
 from crewgraph.cli.pauses import describe
@@ -25,12 +24,7 @@ def _when(moment: float) -> str:
 def runs(args: argparse.Namespace) -> int:
     infos = Runs(args.store).list(status=args.status, limit=args.limit)
     if args.json:
-        show_json(
-            [
-                {name: value for name, value in asdict(info).items() if name != "summary"} | info.summary
-                for info in infos
-            ]
-        )
+        show_json([info.to_dict() for info in infos])
     elif infos:
         rows = [("RUN", "NODE", "STATUS", "STARTED", "CALLS", "COST")]
         for info in infos:

@@ -125,6 +125,8 @@ def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | No
         show_json(result.to_dict() | ({"error": error} if error else {}))
     elif result.status == "completed":
         show_value(result.to_dict()["output"])
+        for source in (source for source in result.sources if source.cited):
+            show(f"[{source.number}] {source.source}")
     if error or not args.quiet or result.status != "completed":
         say(error or f"Run {result.run_id} {result.status}: {result.usage}")
     line = command("resume", result.run_id, args.store)

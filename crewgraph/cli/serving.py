@@ -5,9 +5,20 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import os
+import signal
+import socket
 import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
 
+from crewgraph.cli.output import say
 from crewgraph.cli.running import load_quietly
+from crewgraph.engine import launch
+from crewgraph.engine.importing import import_file
+from crewgraph.errors import UsageError
+from crewgraph.service import Schedule, Service, Webhook
 
 
 def mcp(args: argparse.Namespace) -> int:
@@ -28,4 +39,72 @@ def mcp(args: argparse.Namespace) -> int:
         import uvicorn
 
         uvicorn.run(server.streamable_http_app(), host="127.0.0.1", port=args.port, log_level="warning")
+    return 0
+
+
+def serve(args: argparse.Namespace) -> int:
+    key = args.api_key or os.environ.get("CREWGRAPH_API_KEY")
+    local = args.host in ("127.0.0.1", "localhost", "::1")
+    if not (local or key):
+        raise UsageError(f"--host {args.host} lets other machines in, so it needs --api-key or CREWGRAPH_API_KEY.")
+    service = _service(args, max_queued=args.max_queued)
+    app = service.app(api_key=key, hosts=args.allow_host or ([] if local else ["*"]))
+
+    async def main() -> None:
+        import uvicorn
+
+        family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+        with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((args.host, args.port))
+            listener.listen(2048)
+            async with service.running():
+                say(f"Serving {', '.join(service.nodes)} at http://{args.host}:{listener.getsockname()[1]}")
+                config = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2)
+                server = uvicorn.Server(config)
+                vars(server)["capture_signals"] = (
+                    contextlib.nullcontext
+                )  # it would raise them again while runs are saved
+                serving = asyncio.create_task(server.serve([listener]))
+                try:
+                    await asyncio.shield(serving)
+                finally:
+                    server.should_exit = True
+                    await serving
+
+    return _until_stopped(main)
+
+
+def worker(args: argparse.Namespace) -> int:
+    service = _service(args)
+    say(f"Working on {', '.join(service.nodes)}")
+    return _until_stopped(service.work)
+
+
+def _service(args: argparse.Namespace, **options: Any) -> Service:
+    """The schedules and webhooks at the top level of a Python file come with it."""
+    nodes = [load_quietly(target) for target in args.targets]
+    files = {Path(launch.sources[node].rpartition(":")[0]) for node in nodes}
+    values = (value for file in files if file.suffix == ".py" for value in vars(import_file(file)).values())
+    triggers = dict.fromkeys(value for value in values if isinstance(value, Schedule | Webhook))
+    options |= {
+        name: getattr(args, name) for name in ("store", "notify", "temporal", "model", "budget_usd", "max_running")
+    }
+    return Service(nodes, triggers=triggers, **options)
+
+
+def _until_stopped(main: Callable[[], Coroutine[Any, Any, None]]) -> int:
+    async def stoppable() -> None:
+        task = asyncio.ensure_future(main())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: task.get_loop().call_soon_threadsafe(task.cancel))
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    with contextlib.suppress(ImportError, ValueError):  # each run may hold a connection
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    asyncio.run(stoppable())
     return 0

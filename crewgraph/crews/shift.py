@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps
+from crewgraph.crews.spreading import spread
 from crewgraph.crews.task import ITEM, Task
 from crewgraph.crews.wiring import is_item
 from crewgraph.engine.graph import MAX_JOBS
@@ -153,7 +154,7 @@ class Shift:
                 given = self._brief(task, values)
                 if scope.step.notes and (handled := self._handled_before(task, scope, node, given)) is not None:
                     return handled
-                if self.seats is None and task.timeout is None:
+                if self.seats is None and task.timeout is None and not task.spread:
                     return await node.enter(scope, given)
                 return await self._within_limits(task, node, scope, given)
             except Exception as error:
@@ -177,6 +178,8 @@ class Shift:
         async with self.seats or nullcontext():
             try:
                 async with asyncio.timeout(task.timeout) as deadline:
+                    if task.spread:
+                        await spread(task, scope, given)
                     return await node.enter(scope, given)
             except TimeoutError as error:
                 if deadline.expired():

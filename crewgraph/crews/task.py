@@ -30,6 +30,7 @@ class Task(Frozen):
         output: The type of the result, or of each item's.
         context: What an agent gets of the agents that it needs: their `"outputs"`, their last N messages,
             `"all"` their messages, or a `"summary"` of them.
+        spread: In a cluster, hand the task, or each of its items, to any worker.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Task(Frozen):
         on_error: Literal["fail", "skip", "collect"] = "fail",
         budget: Budget | None = None,
         context: Literal["outputs", "all", "summary"] | int = "outputs",
+        spread: bool = False,
     ) -> None:
         checked_name(name, "a Task")
         if budget is not None:
@@ -64,7 +66,7 @@ class Task(Frozen):
         vars(self).update(
             name=name, candidates=candidates, node=candidates[0], prompt=prompt, needs=edges, each=each, key=key,
             when=None if when is None else as_node(when), retries=retries, timeout=timeout, on_error=on_error,
-            budget=budget, context=context,
+            budget=budget, context=context, spread=spread,
         )  # fmt: skip
 
     name: str
@@ -81,6 +83,7 @@ class Task(Frozen):
     on_error: str
     budget: Budget | None
     context: str | int
+    spread: bool
 
     def __repr__(self) -> str:
         return f"task {self.name!r}"

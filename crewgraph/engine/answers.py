@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,6 +30,23 @@ def encode_answers(run_id: str, history: History, answers: Mapping[str, Any]) ->
         elif history.answers[id] != data:
             raise InvalidAnswer(f"{id!r} of run {run_id!r} was already answered, and an answer is final.")
     return encoded
+
+
+def from_json(value: Any, pending: Pending | None) -> Any:
+    """A new budget can be given as one number, or as a mapping of the limits that change."""
+    if pending is None or pending.kind != "budget" or isinstance(value, bool | str | list | None):
+        return value
+    limits: dict[str, Any] = pending.budget or {}
+    if not isinstance(value, dict):
+        if len(limits) > 1 and "usd" not in limits:
+            raise InvalidAnswer(
+                f"this budget has several limits. Give the new ones as JSON, like {json.dumps(limits)}."
+            )
+        value = {"usd" if "usd" in limits else next(iter(limits)): value}
+    try:
+        return Budget(**limits | value)
+    except TypeError:
+        raise InvalidAnswer(f"a budget's limits are usd, tokens, calls, tool_calls and seconds, not {value}.") from None
 
 
 def _check(pending: Pending, answer: Any) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from crewgraph.checkpoints import Store, StoreLike, open_store
 from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.checkpoints.opening import MEMORY, locate
+from crewgraph.checkpoints.store import QUEUED
 from crewgraph.engine import launch, sessions
 from crewgraph.engine.answers import encode_answers
 from crewgraph.engine.events import Event, Subscriber
@@ -64,17 +65,45 @@ class Driver:
         self.subscribers: list[Subscriber] = []
         """Each gets an event once all that came before it is committed."""
         self.header: dict[str, Any] = {}
+        self.tags: dict[str, Any] = {}
+        """Stored with the run, and shown in its summary."""
+        self.conversation: list[dict[str, Any]] = []
+        """Earlier messages, for a new run without a session."""
+        self.elsewhere: Any = None
+        self._stopped_as = "cancelled"
         self._input = None if input is None else launch.store_input(input, node.chain)
         self._stopping = False
         self._pass: asyncio.Task[Value | BaseException] | None = None
         if self._input is not None or options.get("run_id") is None:
             self._validated(self._input)
 
-    def stop(self) -> None:
+    def stop(self, status: str = "cancelled") -> None:
         """End the run soon, resumably. Call this on the run's own loop."""
-        if self._pass is not None and not self._stopping:
-            self._pass.cancel()
-        self._stopping = True
+        if not self._stopping:
+            self._stopping, self._stopped_as = True, status
+            if self._pass is not None:
+                self._pass.cancel()
+
+    async def enqueue(self, store: Store, *, only_new: bool = False) -> bool:
+        """Save the run, or its answers, for `drive_queued` to pick up. False if there is nothing to do."""
+        journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
+        try:
+            wanted = (journal.is_new or not only_new) and (await self._prepare(store, journal))[2] is None
+        except BaseException:
+            await journal.abandon()
+            raise
+        await journal.close(
+            QUEUED, journal.claim.info.summary | self.header["tags"]
+        ) if wanted else await journal.abandon()
+        return wanted
+
+    async def drive_queued(self, store: Store) -> Result | None:
+        """Drive the run, unless it has been finished or cancelled meanwhile."""
+        journal = await Journal.open(store, self.run_id)
+        if journal.claim.info.status in (QUEUED, "crashed"):
+            return await self._drive(store, journal, refused_as="failed")
+        await journal.abandon()
+        return None
 
     async def preview(self) -> list[Outlook]:
         async with open_store(self.options.get("store"), self.node) as store:
@@ -84,26 +113,32 @@ class Driver:
     async def drive(self) -> Result:
         async with open_store(self.options.get("store"), self.node) as store:
             journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
-            try:
-                run, given, outcome, seat = await self._prepare(store, journal)
-            except BaseException:
-                await journal.abandon()
-                raise
-            try:
-                async with run.exit:
-                    if outcome is None:
-                        run, outcome = await self._work(journal, run, given, seat)
-                if seat is not None and isinstance(outcome, Value):
-                    await journal.commit(flush=True)
-                    turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))
-                    await sessions.finish(store, seat.name, self.run_id, journal.history, turn)
-            except BaseException as error:
-                outcome = error
-            result = await self._finish(journal, run, outcome)
+            result = await self._drive(store, journal)
             unreachable = self.options.get("run_id") is None and locate(self.options.get("store")) == MEMORY
             if unreachable and result.status == "completed":
                 await store.delete(await store.claim(self.run_id))
-        return self._conclude(run, outcome, result)
+        return result
+
+    async def _drive(self, store: Store, journal: Journal, refused_as: str | None = None) -> Result:
+        try:
+            run, given, outcome, seat = await self._prepare(store, journal)
+        except BaseException as error:
+            if refused_as and isinstance(error, Exception):  # nobody is there to be told
+                await journal.close(refused_as, journal.claim.info.summary | {"error": describe(error)})
+            else:
+                await journal.abandon()
+            raise
+        try:
+            async with run.exit:
+                if outcome is None:
+                    run, outcome = await self._work(journal, run, given, seat)
+            if seat is not None and isinstance(outcome, Value):
+                await journal.commit(flush=True)
+                turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))
+                await sessions.finish(store, seat.name, self.run_id, journal.history, turn)
+        except BaseException as error:
+            outcome = error
+        return self._conclude(run, outcome, await self._finish(journal, run, outcome))
 
     # Before any work
 
@@ -128,6 +163,10 @@ class Driver:
             "chosen_model": chosen,
             "model": chosen or os.environ.get("CREWGRAPH_MODEL") or stored.get("model"),
             "budget": vars(budget) if budget else stored.get("budget"),
+            "tags": stored.get("tags", {}) | self.tags,
+            "conversation": stored.get(
+                "conversation", loads((self.node.chain.redact or bytes)(dumps(self.conversation)))
+            ),
             "session": name or stored.get("session"),
         }
         return self._validated(self._input or history.root.notes.get("run:input"))
@@ -182,6 +221,7 @@ class Driver:
 
     def _new_run(self, history: History, journal: Journal | None) -> Run:
         run = Run(self.run_id, history, journal, self.header["model"], self.options.get("deps"))
+        run.elsewhere, run.part_of = self.elsewhere, self.header.get("part_of")
         run.on_change = self.options.get("on_change")
         run.budget = self.header["budget"] and Budget(**self.header["budget"])
         if journal is not None and self.subscribers:
@@ -197,6 +237,7 @@ class Driver:
 
     async def _enter(self, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
         scope = self._root(run)
+        scope.inherited.conversation = self.header["conversation"]
         try:
             async with AsyncExitStack() as stack:
                 if seat is not None:
@@ -241,7 +282,7 @@ class Driver:
     # After it
 
     async def _finish(self, journal: Journal, run: Run, outcome: Value | BaseException) -> Result:
-        history, summary = journal.history, dict[str, Any]()
+        history, summary = journal.history, dict(self.header["tags"])
         if isinstance(outcome, Value):
             status, outline = "completed", self._root(run).stored(outcome.outline())
             if outline != history.root.notes.get("output"):
@@ -251,7 +292,7 @@ class Driver:
         elif isinstance(outcome, Exception) or (isinstance(outcome, asyncio.CancelledError) and not self._stopping):
             status, summary["error"] = "failed", loads(self._root(run).stored(self._explain(run, outcome)[:2000]))
         else:
-            status = "cancelled"
+            status = self._stopped_as
         if status in ("completed", "paused"):
             for id in [id for id in history.pending if id not in run.open]:
                 journal.write("answer", history.root, id)

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from crewgraph.engine.history import History, Pending, Step
+from crewgraph.engine.sources import Source, sources_of
 from crewgraph.engine.usage import Usage
 from crewgraph.engine.values import Value
 from crewgraph.errors import RunUnfinished, listed, suggest
@@ -50,14 +51,13 @@ class Result:
         """Usage by `task`, `agent`, `tool` and `model`."""
         return costs(self._history)
 
+    @functools.cached_property
+    def sources(self) -> list[Source]:
+        """The passages that searches gave to agents, by their numbers."""
+        return sources_of(self._history, self._output and self._output.plain)
+
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "run_id": self.run_id,
-            "status": self.status,
-            "output": None if self._output is None else self._output.plain,
-            "usage": self.usage.to_dict(),
-            "pending": [asdict(pending) for pending in self.pending],
-        }
+        return outcome_of(self.run_id, self.status, self._history, self._output and self._output.plain)
 
     def _repr_html_(self) -> str:
         from crewgraph.viz.html import notebook_result
@@ -66,6 +66,17 @@ class Result:
 
     def __repr__(self) -> str:
         return f"<Result of run {self.run_id!r}: {self.status}; {self.usage}>"
+
+
+def outcome_of(run_id: str, status: str, history: History, output: Any) -> dict[str, Any]:
+    sources = [asdict(source) for source in sources_of(history, output)]
+    return {
+        "run_id": run_id,
+        "status": status,
+        "output": output,
+        "usage": history.usage().to_dict(),
+        "pending": [asdict(pending) for pending in history.waiting()],
+    } | ({"sources": sources} if sources else {})
 
 
 def costs(history: History) -> dict[str, dict[str, Usage]]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from types import MappingProxyType
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +25,8 @@ R = TypeVar("R", bound=Closable)
 MAX_THREADS = 256
 
 log = logging.getLogger("crewgraph")
+stand_ins: ContextVar[Mapping[str, Any]] = ContextVar("stand_ins", default=MappingProxyType({}))
+"""Models that tests put in the place of agents' own, by the agent's name."""
 
 
 class Pause(BaseException):
@@ -49,6 +53,10 @@ class Run:
         self.deps = deps
         self.budget: Budget | None = None
         """Replaces the top node's."""
+        self.elsewhere: Any = None
+        """In a cluster, what hands spread tasks to other workers."""
+        self.part_of: str | None = None
+        """For such a task, the run that it belongs to."""
         self.on_change: str | None = None
         self.subscribers: list[Subscriber] = []
         self.outlook: list[Outlook] = []

@@ -18,7 +18,7 @@ from crewgraph.engine.graph import Graph
 from crewgraph.engine.history import HANDLED, WRAPPED, History, Step
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.launch import check_run_id, new_run_id
-from crewgraph.engine.result import costs
+from crewgraph.engine.result import costs, outcome_of
 from crewgraph.engine.sessions import load
 from crewgraph.engine.views import run_sync
 from crewgraph.errors import RunLocked, RunNotFound, UsageError, suggest
@@ -57,12 +57,7 @@ class StoredRun:
     def to_dict(self) -> dict[str, Any]:
         info, history = self.info, self.history
         tasks = history.root.note("graph", {})
-        return {
-            "run_id": info.run_id,
-            "status": info.status,
-            "output": history.output() if info.status == "completed" else None,
-            "usage": history.usage().to_dict(),
-            "pending": [asdict(pending) for pending in history.waiting()],
+        return outcome_of(info.run_id, info.status, history, history.output() if info.status == "completed" else None) | {
             "node": info.node,
             "created": info.created,
             "error": info.summary.get("error") if info.status == "failed" else None,
@@ -166,7 +161,7 @@ async def fork(store: Store, run_id: str, from_task: str, new_id: str | None = N
         journal.write("undo", history.at(path))
     header = old.root.note("run:header") | {"trace": os.urandom(24).hex(), "session": None, "forked_from": run_id}
     journal.write("note", history.root, "run:header", dumps(header))
-    await journal.close("paused", {})
+    await journal.close("paused", header.get("tags", {}))
     return new_id
 
 

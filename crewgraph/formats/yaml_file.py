@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +25,10 @@ _JSON = re.compile(r"true|false|-?(0|[1-9]\d{0,99})(\.\d+)?(e[-+]?\d+)?")
 
 
 class YamlFile:
-    """With `as_text`, every scalar but null is text."""
+    """Under a key in `text_keys`, every scalar but null is text."""
 
-    def __init__(self, path: Path, text: str | None = None, *, as_text: bool = False) -> None:
-        self.path, self._as_text = path, as_text
+    def __init__(self, path: Path, text: str | None = None, *, text_keys: Collection[str] = ()) -> None:
+        self.path, self._text_keys = path, frozenset(text_keys)
         self._lines: dict[tuple[str | int, ...], int] = {}
         self._parts = 0
         if text is None and path.stat().st_size > MAX_BYTES:
@@ -67,7 +67,7 @@ class YamlFile:
             return self._mapping(node, place)
         if node.tag.endswith(":null"):
             return None
-        typed = not self._as_text and getattr(node, "style", None) is None and _JSON.fullmatch(node.value.lower())
+        typed = self._text_keys.isdisjoint(place) and getattr(node, "style", None) is None and _JSON.fullmatch(node.value.lower())
         return json.loads(node.value.lower()) if typed else node.value
 
     def _mapping(self, node: yaml.MappingNode, place: tuple[str | int, ...]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from crewgraph.engine.context import as_node
 from crewgraph.engine.history import Step
 from crewgraph.engine.middleware import Middleware
 from crewgraph.engine.node import Node, Setting, checked_name, checked_options
+from crewgraph.engine.run import stand_ins
 from crewgraph.engine.scheduler import schedule
 from crewgraph.engine.scope import Scope, as_key
 from crewgraph.engine.templates import labelled, shown
@@ -91,6 +92,8 @@ class Agent(Node):
         return [{"role": "system", "content": sendable(text)}] if text else []
 
     def model_in(self, default: str | None) -> Model:
+        if stand_in := stand_ins.get().get(self.name):
+            return as_model(stand_in)
         if self.model is None and default is None:
             raise ModelUnavailable(
                 f"{self} has no model. Name one, as in Agent({self.name!r}, 'openai/gpt-5.5'), "

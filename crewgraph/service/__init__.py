@@ -1,1 +1,7 @@
 """Nodes as a service: HTTP, a web page, MCP, schedules, triggers, notifications and workers."""
+
+from crewgraph.service.core import Service
+from crewgraph.service.schedules import Schedule
+from crewgraph.service.webhooks import Webhook
+
+__all__ = ["Schedule", "Service", "Webhook"]

@@ -82,7 +82,7 @@ class Project:
 
 def _front_matter(path: Path, text: str) -> dict[str, Any]:
     try:
-        data = YamlFile(path, text, as_text=True).data
+        data = YamlFile(path, text).data
     except UsageError:  # descriptions are often written with a bare colon in them
         data = dict(re.findall(r"^(\w+): *(.*)", text, re.MULTILINE))
     return data if isinstance(data, dict) else {}

@@ -27,7 +27,7 @@ def roles(query: str = "", *, folder: str | os.PathLike[str] = ".") -> list[Role
     found: dict[str, Role] = {}
     own = [*sorted(Path(folder).glob("roles.y*ml")), *sorted(Path(folder).glob("roles/*.y*ml"))]
     for path in [Path(__file__).with_name("roles.yaml"), *own]:
-        file = YamlFile(path, as_text=True)
+        file = YamlFile(path)
         for name, given in file.data.items() if isinstance(file.data, dict) else [(path.name, None)]:
             given = given if isinstance(given, dict) else {}
             if given.keys() - {"description", "instructions"} or not isinstance(given.get("instructions"), str):

@@ -150,6 +150,7 @@ class TaskShape(Shape):
     on_error: Literal["fail", "skip", "collect"] | None = None
     budget: BudgetShape | None = None
     context: Literal["outputs", "all", "summary"] | int | None = None
+    spread: bool | None = None
 
 
 class CrewShape(NodeShape):

@@ -48,6 +48,7 @@ async def _entries(store: Store, other: Store) -> None:
         await store.append(claim, entry, flush=at == 1)
     await store.append(claim, b"", flush=True)
     _expect((await other.read("it's é; --"))[1], entries[:-1], "the entries that another handle sees at once")
+    _expect((await other.read("it's é; --", 2))[1], entries[2:-1], "the entries from the third on")
     await store.release(claim, "paused", {"pending": 1}, entries[-1])
     again = await other.claim("it's é; --")
     _expect(again.entries, entries, "the entries of a claimed run")

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from crewgraph.checkpoints import Claim, MemoryStore, Store
+from crewgraph.checkpoints import Claim, Store, StoreLike, open_store
 from crewgraph.checkpoints.encoding import loads
+from crewgraph.checkpoints.opening import MEMORY
 from crewgraph.checkpoints.records import Records
 from crewgraph.engine.history import History, Pending
+from crewgraph.engine.launch import new_run_id
 from crewgraph.engine.node import Node
 from crewgraph.engine.result import Result
 from crewgraph.engine.views import run_sync
@@ -62,7 +64,7 @@ def check_crashes(
     *,
     answer: Callable[[Pending], Any] | None = None,
     power_cut: bool = False,
-    store: Callable[[], Store] = MemoryStore,
+    store: StoreLike = MEMORY,
     **options: Any,
 ) -> int:
     """Run a node to its end, then again with a crash at each write. Returns the number of crashes tried.
@@ -74,32 +76,35 @@ def check_crashes(
         make: The node, or a function that builds it afresh for each attempt, as a new process would.
         answer: Answers pauses. By default a call in doubt is run again, and any other pause ends the run.
         power_cut: Also lose what was committed but not flushed.
-        store: Makes an empty store.
+        store: Where to keep the trial runs, which are deleted afterwards.
         options: Passed to `run`.
     """
 
-    def play(fatal: int) -> tuple[tuple[str, Any], bool]:
-        real = store()
-        try:
-            fragile: Any = _Fragile(real, fatal, power_cut)
-            result, permitted = _to_the_end(make, input, answer, {"run_id": "crash-kit", **options, "store": fragile})
-            _, entries = run_sync(real.read(result.run_id))
-        finally:
-            run_sync(real.close())
-        _check_journal(result.run_id, entries, permitted, fatal)
+    async def play(real: Store, fatal: int) -> tuple[tuple[str, Any], bool]:
+        fragile, run_id = _Fragile(real, fatal, power_cut), new_run_id()
+        result, permitted = await _to_the_end(make, input, answer, options | {"run_id": run_id, "store": fragile})
+        claim = await real.claim(run_id)
+        await real.delete(claim)
+        _check_journal(run_id, claim.entries, permitted, fatal)
         return (result.status, result.to_dict()["output"]), 0 < fatal <= fragile.writes
 
-    expected, _ = play(0)
-    for fatal in itertools.count(1):
-        outcome, crashed = play(fatal)
-        if outcome != expected:
-            raise AssertionError(f"after a crash at write {fatal} the run gave {outcome!r:.500}, not {expected!r:.500}")
-        if not crashed:
-            break
-    return fatal - 1
+    async def play_all() -> int:
+        async with open_store(store) as real:
+            expected, _ = await play(real, 0)
+            for fatal in itertools.count(1):
+                outcome, crashed = await play(real, fatal)
+                if outcome != expected:
+                    raise AssertionError(
+                        f"after a crash at write {fatal} it gave {outcome!r:.500}, not {expected!r:.500}"
+                    )
+                if not crashed:
+                    break
+        return fatal - 1
+
+    return run_sync(play_all())
 
 
-def _to_the_end(
+async def _to_the_end(
     make: Any, input: Any, answer: Callable[[Pending], Any] | None, options: Any
 ) -> tuple[Result, list[str]]:
     answers: dict[str, Any] = {}
@@ -107,7 +112,7 @@ def _to_the_end(
     for _ in range(_MAX_PAUSES):
         node: Node = make if isinstance(make, Node) else make()
         try:
-            result = node.run(input, **options, answers=answers)
+            result = await node.arun(input, **options, answers=answers)
         except _Crash:
             answers = {}
             continue

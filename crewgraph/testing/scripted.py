@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from crewgraph.checkpoints.encoding import loads, plain
-from crewgraph.engine.run import Run
+from crewgraph.engine.run import Run, stand_ins
 from crewgraph.engine.values import as_text
 from crewgraph.errors import ModelUnavailable
 from crewgraph.models import Model, Price
@@ -61,6 +62,16 @@ class ScriptedModel(Model):
         script = self._script
         if error is None and not callable(script.replies) and (unused := script.replies[script.position :]):
             raise AssertionError(f"{self} was not asked for the rest of its script: {unused}")
+
+
+@contextmanager
+def using(models: Mapping[str, Model]) -> Iterator[None]:
+    """In this block, the agents of these names use these models in the place of their own."""
+    token = stand_ins.set({**stand_ins.get(), **models})
+    try:
+        yield
+    finally:
+        stand_ins.reset(token)
 
 
 class _Script:

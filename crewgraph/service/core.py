@@ -1,0 +1,314 @@
+"""Accepts runs and sees them through, here or on a cluster's workers. The store is all that it remembers."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
+from crewgraph.checkpoints.store import QUEUED
+from crewgraph.crews.spreading import parts_in
+from crewgraph.engine import runs
+from crewgraph.engine.context import as_node
+from crewgraph.engine.driver import Driver, RunOptions
+from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.launch import store_input
+from crewgraph.engine.node import Node
+from crewgraph.engine.run import log
+from crewgraph.engine.usage import Budget
+from crewgraph.errors import (
+    CrewgraphError,
+    InvalidAnswer,
+    RunChanged,
+    RunFailed,
+    RunLocked,
+    RunNotFound,
+    StoreError,
+    UsageError,
+    describe,
+    needs_extra,
+    suggest,
+)
+from crewgraph.service.notices import Notices
+from crewgraph.service.schedules import Schedule
+from crewgraph.service.webhooks import Webhook
+
+if TYPE_CHECKING:
+    from fastapi import APIRouter, FastAPI
+
+    from crewgraph.service.cluster import Cluster
+
+UNFINISHED = (QUEUED, "running", "crashed")
+_EVERY = 2**31
+
+
+class UnknownNode(UsageError):
+    """A request or a stored run names a node that is not served."""
+
+
+class Busy(CrewgraphError):
+    """Too many runs are waiting."""
+
+
+class Service:
+    """Serves `nodes`, and nothing else.
+
+    Args:
+        deps: Gives each run its `deps`, from `(run_id, user)`, whenever it starts or resumes. It may be async.
+        triggers: Schedules and webhooks.
+        notify: Apprise URLs, which hear of finished, failed and waiting runs and of budget warnings.
+        temporal: The address of a Temporal server. Runs then go to workers, and the store must be PostgreSQL.
+        budget_usd: A cap on each run.
+    """
+
+    store: Store
+
+    def __init__(
+        self,
+        nodes: Iterable[Any],
+        *,
+        store: StoreLike = None,
+        deps: Callable[[str, str | None], Any] | None = None,
+        triggers: Iterable[Schedule | Webhook] = (),
+        notify: Iterable[str] = (),
+        temporal: str | None = None,
+        model: str | None = None,
+        budget_usd: float | None = None,
+        max_running: int = 1000,
+        max_queued: int = 10_000,
+    ) -> None:
+        triggers = list(triggers)
+        self.schedules = {each.name: each for each in triggers if isinstance(each, Schedule)}
+        self.webhooks = {each.name: each for each in triggers if isinstance(each, Webhook)}
+        listed = dict.fromkeys([*map(as_node, nodes), *(each.node for each in triggers)])
+        self.nodes = {node.name: node for node in listed}
+        if len(self.nodes) < len(listed) or len(self.schedules) + len(self.webhooks) < len(triggers):
+            raise UsageError("two nodes, schedules or webhooks have the same name. Rename one.")
+        for node in listed:
+            node.validate()
+        self.parts = {key: part for node in listed for key, part in parts_in(node)}
+        self.notices, self.max_running = Notices(notify), max_running
+        self._where, self._deps, self._temporal, self._model, self._usd = store, deps, temporal, model, budget_usd
+        self._max_queued, self._places = max_queued, asyncio.Semaphore(max_running)
+        self._cluster: Cluster | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._drivers: set[Driver] = set()
+        self._listeners: dict[str, list[Subscriber]] = {}
+        self._accepted = 0
+        self._closing = False
+
+    def app(self, *, api_key: str | None = None, hosts: Iterable[str] = ()) -> FastAPI:
+        """The whole server. It answers to loopback names, and to `hosts`."""
+        with needs_extra("the server", "server"):
+            from crewgraph.service.app import build
+        return build(self, api_key, hosts)
+
+    def router(self, *, identify: Callable[..., Any] | None = None) -> APIRouter:
+        """The routes alone, for `include_router`. Guarding them is then the application's job.
+
+        `identify` is a FastAPI dependency that names the user. Each user sees only their own runs and sessions.
+        """
+        with needs_extra("the server", "server"):
+            from crewgraph.service.routes import build
+        return build(self, identify)
+
+    async def work(self) -> None:
+        """Be one of a cluster's workers, until cancelled."""
+        async with self.running():
+            if self._cluster is None:
+                raise UsageError("a worker needs temporal=, the address of a Temporal server.")
+            await self._cluster.work()
+
+    @asynccontextmanager
+    async def running(self, _app: object = None) -> AsyncIterator[None]:
+        """Takes up the accepted runs that are unfinished. On leaving, puts those under way back in the queue."""
+        async with open_store(self._where) as self.store:
+            self._closing = False
+            if self._temporal is not None:
+                from crewgraph.service.cluster import Cluster
+
+                self._cluster = await Cluster.join(self, self._temporal)
+            await self._recover((QUEUED, "crashed"))
+            clocks = [] if self._cluster else [self._watch(), *(each.keep(self) for each in self.schedules.values())]
+            timers = list(map(asyncio.create_task, clocks))
+            try:
+                yield
+            finally:
+                self._closing = True
+                for timer in timers:
+                    timer.cancel()
+                for driver in self._drivers:
+                    driver.stop(QUEUED)
+                await asyncio.gather(*timers, *self._tasks, return_exceptions=True)
+                await self.notices.finish()
+
+    async def _recover(self, statuses: Iterable[str]) -> None:
+        for status in statuses:
+            for info in reversed(await self.store.runs(status=status, limit=_EVERY)):
+                if info.summary.get("served") and info.node in self.nodes:
+                    await self._start(info.node, info.run_id, info.summary.get("user"))
+
+    async def _watch(self) -> None:
+        """Another server on the store may die, and a dead one's lease may outlast our start."""
+        while True:
+            await asyncio.sleep(5)
+            with suppress(StoreError):
+                await self._recover(["crashed"])
+
+    # Requests
+
+    def node(self, name: str) -> Node:
+        if name not in self.nodes:
+            hint = suggest(name, self.nodes) or f" The nodes are {', '.join(self.nodes)}."
+            raise UnknownNode(f"the node {name[:80]!r} is not served here.{hint}")
+        return self.nodes[name]
+
+    async def accept(
+        self,
+        name: str,
+        input: Any,
+        run_id: str | None = None,
+        *,
+        user: str | None = None,
+        session: str | None = None,
+        conversation: Iterable[dict[str, Any]] = (),
+        same_input: bool = True,
+    ) -> tuple[str, bool]:
+        """Save a run and start it. Returns its id, and whether it is new: a repeat of a request starts nothing."""
+        node = self.node(name)
+        budget = None if self._usd is None else replace(node.budget or Budget(), usd=self._usd)
+        session = session and (session if user is None else f"{user!r}:{session}")
+        driver = Driver(node, input, RunOptions(run_id=run_id, session=session, model=self._model, budget=budget))
+        driver.tags, driver.conversation = {"served": True, "user": user}, list(conversation)
+        async with self._admitted():
+            for _ in range(100):
+                try:
+                    if run_id is not None and await self._repeats(driver, input, user, same_input):
+                        return run_id, False
+                    if await driver.enqueue(self.store, only_new=True):
+                        await self._start(name, driver.run_id, user)
+                        return driver.run_id, True
+                except RunLocked:
+                    if session:
+                        raise
+                    await asyncio.sleep(0.02)  # the same request, twice at once
+        raise RunLocked(f"run {run_id!r} is being started by another request. Try again.")
+
+    async def _repeats(self, driver: Driver, input: Any, user: str | None, same_input: bool) -> bool:
+        try:
+            run = await runs.get(self.store, driver.run_id)
+        except RunNotFound:
+            return False
+        if not run.header:
+            return False
+        given = None if input is None else store_input(input, driver.node.chain)
+        same = given == run.history.root.notes.get("run:input") or not same_input
+        if not (same and run.info.node == driver.node.name and run.info.summary.get("user") == user):
+            raise RunChanged(driver.run_id, ["it was started with another node or input"])
+        if run.info.status == QUEUED and self._cluster is not None:
+            await self._start(run.info.node, driver.run_id, user)
+        return True
+
+    async def resume(self, info: RunInfo, answers: Mapping[str, Any]) -> None:
+        options = RunOptions(run_id=info.run_id, answers=answers)
+        driver = Driver(self.node(info.node), None, options, must_exist=True)
+        driver.tags = {"served": True}
+        async with self._admitted():
+            try:
+                queued = await driver.enqueue(self.store)
+            except RunLocked:
+                if not answers:
+                    return
+                await runs.answer(self.store, info.run_id, answers)
+                with suppress(RunLocked):  # it may have paused just then
+                    if await driver.enqueue(self.store):
+                        await self._start(info.node, info.run_id, info.summary.get("user"))
+                return
+            if queued:
+                await self._start(info.node, info.run_id, info.summary.get("user"))
+
+    @contextmanager
+    def listening(self, run_id: str, listener: Subscriber) -> Iterator[None]:
+        """Live events, while the run is driven in this process."""
+        self._listeners.setdefault(run_id, []).append(listener)
+        try:
+            yield
+        finally:
+            self._listeners[run_id].remove(listener)
+            if not self._listeners[run_id]:
+                del self._listeners[run_id]
+
+    @asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[None]:
+        if self._cluster is not None:
+            full = await self._cluster.has_queued(self._max_queued)
+        else:
+            full = self._accepted + len(self._tasks) >= self.max_running + self._max_queued
+        if full:
+            raise Busy(f"the limit of {self._max_queued:,} waiting runs has been reached. Try again later.")
+        self._accepted += 1
+        try:
+            yield
+        finally:
+            self._accepted -= 1
+
+    # Work
+
+    async def _start(self, name: str, run_id: str, user: str | None) -> None:
+        if self._cluster is not None:
+            await self._cluster.submit(name, run_id)
+        else:
+            self._tasks.add(task := asyncio.create_task(self._in_turn(self.nodes[name], run_id, user)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _in_turn(self, node: Node, run_id: str, user: str | None) -> None:
+        async with self._places:
+            for _ in range(50):  # a request may hold it for a moment
+                try:
+                    return None if self._closing else await self.drive(self.driver(node, run_id), user)
+                except RunLocked:
+                    await asyncio.sleep(0.1)
+                except StoreError as error:
+                    return log.error("run %s: %s", run_id, error)
+
+    def driver(self, node: Node, run_id: str) -> Driver:
+        return Driver(node, None, RunOptions(run_id=run_id), must_exist=True)
+
+    async def drive(self, driver: Driver, user: str | None, part_of: str | None = None) -> None:
+        """Raises only if the run is still to be done: it has another owner, or the store has failed."""
+        run_id, name = driver.run_id, driver.node.name
+
+        def publish(event: Event) -> None:
+            for listener in self._listeners.get(run_id, ()):
+                listener(event)
+            if part_of is None:
+                self.notices.hear(name, event)
+
+        driver.subscribers.append(publish)
+        driver.elsewhere = None if part_of else self._cluster
+        self._drivers.add(driver)
+        try:
+            if self._deps is not None:
+                try:
+                    deps = self._deps(part_of or run_id, user)
+                    driver.options["deps"] = await deps if inspect.isawaitable(deps) else deps
+                except Exception as error:
+                    claim = await self.store.claim(run_id)
+                    failure = {"error": f"its deps could not be made: {type(error).__name__}"}
+                    status = "failed" if claim.info.status in UNFINISHED else claim.info.status
+                    await self.store.release(claim, status, claim.info.summary | failure)
+                    raise
+            await driver.drive_queued(self.store)
+        except (RunLocked, StoreError):
+            raise
+        except (RunFailed, InvalidAnswer) as error:
+            log.warning("%s", error)
+        except Exception as error:
+            log.error("run %s could not start: %s", run_id, describe(error))
+            self.notices.send(f"{name} failed", f"Run {run_id} could not start.")
+        finally:
+            self._drivers.discard(driver)

@@ -1,0 +1,196 @@
+"""The HTTP routes for runs, schedules and webhooks."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from crewgraph.checkpoints import RunInfo
+from crewgraph.checkpoints.encoding import plain, strict_json
+from crewgraph.checkpoints.store import SESSION
+from crewgraph.engine import runs
+from crewgraph.engine.answers import from_json
+from crewgraph.engine.history import Pending
+from crewgraph.engine.scope import as_key
+from crewgraph.errors import InvalidAnswer, RunNotFound
+from crewgraph.service import completions
+from crewgraph.service.core import Service
+from crewgraph.service.following import follow
+from crewgraph.service.replies import Route, as_events, as_json
+
+RunId = Annotated[str | None, Field(pattern=r"^[^/]*[^/.][^/]*$", description="Repeating a request with it is safe.")]
+Status = Literal["queued", "running", "crashed", "paused", "failed", "cancelled", "completed"]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class NewRun(Body):
+    node: str
+    input: Any = None
+    run_id: RunId = None
+    session: str | None = None
+
+
+class Answers(Body):
+    answers: dict[str, Any] = Field({}, description="By the id of each pause.")
+
+
+class Fork(Body):
+    task: str = Field(alias="from")
+    run_id: RunId = None
+
+
+async def _nobody() -> None:
+    return None
+
+
+def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
+    router = APIRouter(route_class=Route, lifespan=service.running)
+    User = Annotated[str | None, Depends(identify or _nobody)]
+
+    def visible(info: RunInfo, user: str | None) -> bool:
+        return info.status != SESSION and (identify is None or (user is not None and info.summary.get("user") == user))
+
+    async def find(run_id: str, user: str | None) -> runs.StoredRun:
+        if not visible((run := await runs.get(service.store, run_id)).info, user):
+            raise RunNotFound(run_id, service.store)
+        return run
+
+    @router.get("/health")
+    async def health() -> Response:
+        await service.store.runs(limit=1)
+        return as_json({"status": "ok"})
+
+    @router.get("/nodes")
+    async def nodes(user: User) -> Response:
+        listed = service.nodes.values()
+        return as_json(
+            [
+                {"name": it.name, "kind": it.kind, "description": it.description, "inputs": dict(it.inputs)}
+                for it in listed
+            ]
+        )
+
+    @router.post("/runs", status_code=202)
+    async def start_run(body: NewRun, user: User) -> Response:
+        """Answers as soon as the run is safely saved."""
+        run_id, new = await service.accept(body.node, body.input, body.run_id, user=user, session=body.session)
+        return as_json({"run_id": run_id, "status": "queued"}, 202) if new else await get_run(run_id, user)
+
+    @router.get("/runs")
+    async def list_runs(
+        user: User,
+        status: Status | None = None,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 50,
+        offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+    ) -> Response:
+        """Newest first. `next` is the offset of the following page."""
+        found: list[dict[str, Any]] = []
+        while len(found) < limit and (
+            page := await service.store.runs(status=status, limit=1000 if identify else limit, offset=offset)
+        ):
+            for info in page:
+                if len(found) < limit:
+                    offset += 1
+                    found += [info.to_dict()] if visible(info, user) else []
+        return as_json({"runs": found, "next": offset if len(found) == limit else None})
+
+    @router.get("/runs/{run_id}")
+    async def get_run(run_id: str, user: User) -> Response:
+        return as_json((await find(run_id, user)).to_dict())
+
+    @router.post("/runs/{run_id}/answers", status_code=202)
+    @router.post("/runs/{run_id}/resume", status_code=202)
+    async def resume_run(run_id: str, user: User, body: Answers | None = None) -> Response:
+        """Answer some of a run's pauses, or with no answers go on with one that failed or was cancelled."""
+        run, given = await find(run_id, user), body.answers if body else {}
+        await service.resume(run.info, {id: _checked(it, run.history.pending.get(id)) for id, it in given.items()})
+        return as_json((await find(run_id, user)).to_dict(), 202)
+
+    @router.post("/runs/{run_id}/cancel")
+    async def cancel_run(run_id: str, user: User) -> Response:
+        await find(run_id, user)
+        await runs.cancel(service.store, run_id)
+        return await get_run(run_id, user)
+
+    @router.post("/runs/{run_id}/fork", status_code=202)
+    async def fork_run(run_id: str, body: Fork, user: User) -> Response:
+        service.node((await find(run_id, user)).info.node)
+        new = await runs.get(service.store, await runs.fork(service.store, run_id, body.task, body.run_id))
+        await service.resume(new.info, {})
+        return as_json({"run_id": new.info.run_id, "status": "queued"}, 202)
+
+    @router.get("/runs/{run_id}/events")
+    async def run_events(run_id: str, user: User, last_event_id: Annotated[int, Header()] = 0) -> Response:
+        """Server-sent events, from the start or after `Last-Event-ID`, until the run stops."""
+        await find(run_id, user)
+
+        async def lines() -> AsyncIterator[str]:
+            async for id, event in follow(service, run_id, last_event_id):
+                data = event and f"data: {strict_json(plain(asdict(event), lossy=True))}"
+                yield f"id: {id}\n" * (id is not None) + f"{data or ': waiting'}\n\n"
+
+        return as_events(lines())
+
+    @router.get("/runs/{run_id}/view", response_class=HTMLResponse)
+    async def view_run(run_id: str, user: User) -> Response:
+        """The body of the run's report."""
+        from crewgraph.viz import html
+
+        page = html.templates().get_template("run.html")
+        return HTMLResponse(await asyncio.to_thread(page.render, html.view(await find(run_id, user))))
+
+    @router.get("/schedules")
+    async def schedules(user: User) -> Response:
+        return as_json({name: await each.state(service.store) for name, each in service.schedules.items()})
+
+    @router.post("/schedules/{name}/resume")
+    async def resume_schedule(name: str, user: User) -> Response:
+        if name not in service.schedules:
+            raise HTTPException(404, f"there is no such schedule. The schedules are {list(service.schedules)}.")
+        await service.schedules[name].unpause(service.store)
+        return await schedules(user)
+
+    @router.post("/hooks/{name}", status_code=202)
+    async def webhook(name: str, request: Request) -> Response:
+        hook, data = service.webhooks.get(name), await request.body()
+        if hook is None or (delivery := hook.delivery(request.headers, data)) is None:
+            raise HTTPException(401 if hook else 404, "there is no such webhook, or the signature is wrong.")
+        try:
+            body = json.loads(data)
+            if not hook.when(body):
+                return as_json({"run_id": None, "status": "ignored"})
+            given = hook.input(body)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise HTTPException(422, f"the body is not the JSON that this webhook takes: {error!r}") from None
+        run_id, new = await service.accept(hook.node.name, given, f"{name}-{as_key(delivery)}", same_input=False)
+        return as_json({"run_id": run_id, "status": "queued" if new else "repeated"}, 202 if new else 200)
+
+    @router.get("/v1/models")
+    async def models(user: User) -> Response:
+        listed = [{"id": name, "object": "model", "created": 0, "owned_by": "crewgraph"} for name in service.nodes]
+        return as_json({"object": "list", "data": listed})
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: completions.Chat, user: User) -> Response:
+        """Each node is a model. The last message is its input, and the completion's id is the run's."""
+        return await completions.complete(service, body, user)
+
+    return router
+
+
+def _checked(answer: Any, pending: Pending | None) -> Any:
+    """The run would refuse a bad answer too, but only after this request has been told that all is well."""
+    if pending is not None and pending.schema:
+        import jsonschema
+
+        for error in jsonschema.Draft202012Validator(pending.schema).iter_errors(answer):
+            raise InvalidAnswer(f"the answer to {pending.id} does not fit: {error.message[:300]}")
+    return from_json(answer, pending)
