@@ -26,7 +26,7 @@ async def complete(request):
         await response.write(event({}, "stop", usage=USAGE) + b"data: [DONE]\n\n")
         return response
     if body["model"] == "sleeper":
-        await asyncio.sleep(5)
+        await asyncio.sleep(10)
     turn = sum(message["role"] == "tool" for message in body["messages"])
     message, finish = {"role": "assistant", "content": "done"}, "stop"
     if turn < 2 and body.get("tools"):

@@ -70,6 +70,20 @@ class Provider:
         body = await request.json()
         self.requests.append(body)
         self.headers.append(request.headers)
+        if request.path.endswith("/embeddings"):
+            self.input_tokens += (tokens := sum(len(text) // 4 + 1 for text in body["input"]))
+            rows = [
+                {"index": at, "embedding": [text.count(it) - 0.5 for it in "aeiou"]}
+                for at, text in enumerate(body["input"])
+            ]
+            return web.json_response(
+                {
+                    "object": "list",
+                    "model": "e",
+                    "data": rows,
+                    "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+                }
+            )
         anthropic = request.path.endswith("/messages")
         if problem := not anthropic and malformed(body["messages"]):
             return web.json_response({"error": {"message": problem}}, status=400)

@@ -7,7 +7,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from crewgraph.checkpoints.records import FORMAT
 from crewgraph.errors import StoreError
@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     application_id: int
     version: int
     tables: Sequence[str]
+    driver: Any = sqlite3
 
 
 STORE = Layout("store", int.from_bytes(b"crew"), FORMAT, _TABLES)
@@ -52,7 +53,9 @@ def connect(
     path: Path, layout: Layout = STORE, setup: Callable[[sqlite3.Connection], object] | None = None
 ) -> sqlite3.Connection:
     _create_privately(path)
-    db = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
+    db: sqlite3.Connection = layout.driver.connect(
+        path, timeout=PATIENCE, isolation_level=None, check_same_thread=False
+    )
     try:
         empty = _is_empty(db, path, layout)
         if setup is not None:
@@ -60,7 +63,7 @@ def connect(
         db.execute("PRAGMA synchronous = NORMAL")
         db.execute("PRAGMA fullfsync = ON")  # without it, a flush on macOS stops at the drive's cache
         if empty:
-            _use_wal(db)
+            _use_wal(db, layout)
             with db:
                 db.execute("BEGIN IMMEDIATE")
                 if _is_empty(db, path, layout):
@@ -103,14 +106,14 @@ def _is_empty(db: sqlite3.Connection, path: Path, layout: Layout) -> bool:
     return False
 
 
-def _use_wal(db: sqlite3.Connection) -> None:
+def _use_wal(db: sqlite3.Connection, layout: Layout) -> None:
     """SQLite does not wait for a lock when it changes journal mode, so processes that start together retry."""
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL")
             return
-        except sqlite3.OperationalError as error:
+        except layout.driver.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
             time.sleep(0.005)

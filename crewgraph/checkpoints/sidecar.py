@@ -10,7 +10,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from crewgraph.checkpoints import schema
 
@@ -24,10 +24,15 @@ class Sidecar:
     """A private file of one `kind`, opened on first use. Any thread may call it; each call is one transaction."""
 
     def __init__(
-        self, path: Path, kind: str, tables: str, setup: Callable[[sqlite3.Connection], object] | None = None
+        self,
+        path: Path,
+        kind: str,
+        tables: str,
+        setup: Callable[[sqlite3.Connection], object] | None = None,
+        driver: Any = sqlite3,
     ) -> None:
         self.path, self._setup = path.expanduser(), setup
-        self._layout = schema.Layout(kind, zlib.crc32(kind.encode()) >> 1, 1, tables.split(";\n"))
+        self._layout = schema.Layout(kind, zlib.crc32(kind.encode()) >> 1, 1, tables.split(";\n"), driver)
         self._db: sqlite3.Connection | None = None
         self._lock = threading.RLock()
 
@@ -40,7 +45,7 @@ class Sidecar:
                 with self._db:
                     self._db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
                     return work(self._db)
-        except (sqlite3.Error, OSError) as error:
+        except (self._layout.driver.Error, OSError) as error:
             raise schema.explained(error, self._layout.kind, self.path) from error
 
     async def acall(self, work: Callable[[sqlite3.Connection], T], *, writes: bool = True) -> T:

@@ -161,7 +161,14 @@ async def _save(store: Store, run_id: str, part: Part, scope: Scope, given: Inpu
     header = top.note("run:header")
     tags = header["tags"] | {"part_of": scope.run.id}
     scope.run.write("note", top, "run:loans", dumps(top.note("run:loans", 0) + 1))
-    own = {"first_source": 1000 * top.note("run:loans") + 1_000_000, "tags": tags, "part_of": scope.run.id, "path": scope.step.path, "budget": limits or None, "session": None}
+    own = {
+        "first_source": 1000 * top.note("run:loans") + 1_000_000,
+        "tags": tags,
+        "part_of": scope.run.id,
+        "path": scope.step.path,
+        "budget": limits or None,
+        "session": None,
+    }
     plain = {name: value.plain for name, value in given.items()} if isinstance(given, dict) else given.plain
     notes = {name: note for name, note in top.notes.items() if name.startswith((CARRIED, "run:span"))}
     notes["run:header"] = dumps(header | own | {"chosen_model": scope.run.model})
@@ -173,9 +180,10 @@ async def _save(store: Store, run_id: str, part: Part, scope: Scope, given: Inpu
 
 
 async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
-    run, step, claim = scope.run, scope.step, None
+    run, step, claim, failure = scope.run, scope.step, None, None
     with contextlib.suppress(RunNotFound):  # a crash came before it was saved
-        await runs.cancel(store, run_id)
+        if (await store.read(run_id, 2**30))[0].status != "failed":
+            await runs.cancel(store, run_id)
         claim = await store.claim(run_id)
     _count(scope, amounts_of(step.spends[-1][1]), -1)
     run.write("spend", step, "", b"{}")
@@ -187,6 +195,7 @@ async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
         for kind, path, at, label, payload in Records(run_id).read(claim.entries):
             if kind not in ("pause", "answer") and (path or label.startswith(CARRIED)):
                 run.write(kind, run.history.at(path), label, payload, at)
+                failure = loads(payload) if (kind, path) == ("fail", step.path) else failure
         for account in scope.inherited.accounts:
             account.charge({name: amount - before[name] for name, amount in amounts_of(step.usage()).items()})
         await run.commit(flush=True)
@@ -194,6 +203,5 @@ async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
         await store.release(claim, claim.info.status, claim.info.summary)
         raise
     await store.delete(claim)
-    if step.error is not None:
-        failure = loads(step.error)
+    if failure is not None and claim.info.status == "failed":
         raise StepFailed(failure["message"]) from type(failure["error"], (Exception,), {})()

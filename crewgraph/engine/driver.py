@@ -189,7 +189,12 @@ class Driver:
             if changes and not options.get("on_change"):
                 raise RunChanged(self.run_id, changes)
             run.outputs = dry.outputs
-            if output is not None and journal.claim.info.status == "completed" and not options.get("on_change"):
+            if (
+                output is not None
+                and journal.claim.info.status == "completed"
+                and not options.get("on_change")
+                and self._root(run).stored(output.outline()) == history.root.notes.get("output")
+            ):
                 return run, given, output, None
 
         session, seat = options.get("session") or self.header["session"], None

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
-from types import MappingProxyType
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from crewgraph.checkpoints.sharing import Closable, shared

@@ -6,7 +6,7 @@ import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
@@ -57,7 +57,9 @@ class StoredRun:
     def to_dict(self) -> dict[str, Any]:
         info, history = self.info, self.history
         tasks = history.root.note("graph", {})
-        return outcome_of(info.run_id, info.status, history, history.output() if info.status == "completed" else None) | {
+        return outcome_of(
+            info.run_id, info.status, history, history.output() if info.status == "completed" else None
+        ) | {
             "node": info.node,
             "created": info.created,
             "error": info.summary.get("error") if info.status == "failed" else None,

@@ -67,7 +67,11 @@ class YamlFile:
             return self._mapping(node, place)
         if node.tag.endswith(":null"):
             return None
-        typed = self._text_keys.isdisjoint(place) and getattr(node, "style", None) is None and _JSON.fullmatch(node.value.lower())
+        typed = (
+            self._text_keys.isdisjoint(place)
+            and getattr(node, "style", None) is None
+            and _JSON.fullmatch(node.value.lower())
+        )
         return json.loads(node.value.lower()) if typed else node.value
 
     def _mapping(self, node: yaml.MappingNode, place: tuple[str | int, ...]) -> dict[str, Any]:

@@ -77,7 +77,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
         try:
             reply = await _Call(scope, request, model).answer()
         except Fault as fault:
-            said = _without_keys(str(fault), model)[:1000].strip()
+            said = without_keys(str(fault), model)[:1000].strip()
             trouble = f"model {model.name!r} failed{f' with HTTP {fault.status}' if fault.status else ''}: {said}"
             if fault.overflow:
                 return Value(dumps(Reply({"role": "assistant", "content": trouble}, "overflow", model.name).to_dict()))
@@ -92,7 +92,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
     raise ModelUnavailable(f"{'; '.join(troubles)}\nFinished work is saved. Resume the run when the model is back.")
 
 
-def _without_keys(text: str, model: Model) -> str:
+def without_keys(text: str, model: Model) -> str:
     """Providers quote a key that they refuse."""
     keys = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN")) and len(value) > 7]
     for key in filter(None, [model.api_key, *keys]):
@@ -179,7 +179,7 @@ class _Call:
             if state.attempt_number <= self.model.retries:
                 if fault.retry_after is not None or fault.status == 429:
                     self.gate.hold_off(seconds)
-                said = _without_keys(str(fault), self.model)[:200]
+                said = without_keys(str(fault), self.model)[:200]
                 self.scope.emit("retry", {"model": self.model.name, "error": said, "seconds": seconds})
             return seconds
 
