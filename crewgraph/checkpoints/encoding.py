@@ -41,7 +41,7 @@ def dumps(value: Any, where: str = "value", *, lossy: bool = False) -> bytes:
             f"{where} is {len(data) >> 20} MB, and the limit for one value is {MAX_BYTES >> 20} MB. "
             "Write it to a file and pass its path."
         )
-    return data
+    return b"%b" % data if len(data) < 8192 else data  # orjson's result keeps its whole first buffer
 
 
 def loads(data: bytes) -> Any:

@@ -2,13 +2,15 @@
 
 Writes that are waiting together, from however many runs, share a transaction, which uses `synchronous=FULL` only
 if one of them asks for a flush. Whatever may have to wait, which is a flush or another process's lock, goes to a
-thread. The rest only reaches the OS's cache, in less time than that trip takes, so it is done in place.
+thread. The rest only reaches the OS's cache, in less time than that trip takes, so it is done in place. So is
+a flush, for as long as the disk proves quicker than the trip.
 """
 
 from __future__ import annotations
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +18,8 @@ from typing import Any
 
 from crewgraph.checkpoints import schema
 from crewgraph.errors import CrewgraphError
+
+_QUICK = 0.0005
 
 
 @dataclass(slots=True)
@@ -34,11 +38,12 @@ class Writer:
         """One that flushes and one that does not. Changing the setting would recompile every statement."""
         self._waiting: list[_Write] = []
         self._pump: asyncio.Task[None] | None = None
+        self._slow = True
 
     async def write(self, change: Callable[[sqlite3.Connection], Any], flush: bool, *, alone: bool) -> Any:
         """A change may refuse, with a `CrewgraphError`, before it has written. `alone` expects no company."""
         write = _Write(change, flush)
-        if flush or not alone or self._pump is not None or not self._in_place(write):
+        if (flush and self._slow) or not alone or self._pump is not None or not self._in_place(write):
             loop = asyncio.get_running_loop()
             write.done = loop.create_future()
             self._waiting.append(write)
@@ -56,9 +61,9 @@ class Writer:
 
     def _in_place(self, write: _Write) -> bool:
         try:
-            if (db := self._dbs.get(False)) is None or not self._begin(db, [write]):
+            if (db := self._dbs.get(write.flush)) is None or not self._begin(db, [write]):
                 return False
-            db.commit()
+            self._timed(db) if write.flush else db.commit()
         except Exception as error:
             self._fail([write], error)
         return True
@@ -93,10 +98,15 @@ class Writer:
 
         if not self._begin(db, writes):
             await self._in_thread(patiently)
-        elif flush:
-            await self._in_thread(db.commit)
+        elif flush and self._slow:
+            await self._in_thread(lambda: self._timed(db))
         else:
-            db.commit()
+            self._timed(db) if flush else db.commit()
+
+    def _timed(self, db: sqlite3.Connection) -> None:
+        began = time.perf_counter()
+        db.commit()
+        self._slow = time.perf_counter() - began > _QUICK
 
     def _begin(self, db: sqlite3.Connection, writes: list[_Write], waited: bool = False) -> bool:
         """Make the changes, short of committing them. False if another process holds the lock."""

@@ -15,6 +15,7 @@ from crewgraph.checkpoints.opening import MEMORY, locate
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.engine import launch, sessions
 from crewgraph.engine.answers import encode_answers
+from crewgraph.engine.collector import collecting_less
 from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.history import History
 from crewgraph.engine.importing import importing
@@ -131,7 +132,8 @@ class Driver:
         try:
             async with run.exit:
                 if outcome is None:
-                    run, outcome = await self._work(journal, run, given, seat)
+                    with collecting_less():
+                        run, outcome = await self._work(journal, run, given, seat)
             if seat is not None and isinstance(outcome, Value):
                 await journal.commit(flush=True)
                 turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from crewgraph.engine.run import log
 from crewgraph.engine.values import as_text
 from crewgraph.errors import InvalidGraph, UsageError, nearest, suggest
 from crewgraph.evals import checks, judging
+from crewgraph.evals.trial import composed
 from crewgraph.formats.tables import read_table
 from crewgraph.formats.text import json_lines, read_text
 from crewgraph.formats.yaml_file import YamlFile
@@ -64,7 +66,7 @@ class Case:
                 if key not in checks.BUILDERS:
                     known = [*_OWN, *checks.BUILDERS]
                     raise ValueError(f"there is no such check.{suggest(key, known)} Put remarks under `notes`")
-                if built := checks.BUILDERS[key](value):
+                if built := checks.BUILDERS[key](composed(value)):
                     self.checks[key] = built
         except ValueError as error:
             raise UsageError(f"{key}: {error}.") from None
@@ -145,6 +147,15 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     header = [_key(cell) for cell in rows[0][1]]
     for name in {name for name in header if name and header.count(name) > 1}:
         raise UsageError(f"{path} has two columns called {name}. Rename or remove one.")
+    known = [*_OWN, *_REMARKS, *checks.BUILDERS]
+    others = [it for it in header if it and not it.startswith("input.") and not nearest(it, known, 0.8)]
+    if others and {"judge", *checks.BUILDERS} & {*header}:  # with no check, one of them was probably meant as one
+        log.warning("%s: the columns %s are not checks, and are ignored.", path.name, others)
+    else:
+        others = []
+    said = {cell.strip().lower() for cell in rows[-1][1] if not re.fullmatch(r"[\d\s.,]*", cell)}
+    if said in ({"total"}, {"sum"}) and len(rows) > 2:
+        raise UsageError(f"{path}, line {rows[-1][0]}, looks like a row of totals. Remove it, or give it a check.")
     for line, cells in rows[1:]:
         if any(cell.strip() for cell in cells[len(header) :]):
             raise UsageError(
@@ -153,5 +164,9 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
         if [_key(cell) for cell in cells] != header:
             yield (
                 f"line {line}",
-                {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name and cell.strip()},
+                {
+                    name: cell.strip()
+                    for name, cell in zip(header, cells, strict=False)
+                    if name and name not in others and cell.strip()
+                },
             )

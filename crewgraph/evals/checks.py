@@ -79,7 +79,7 @@ def _simple(name: str, read: Callable[[Any], Any], holds: Callable[[Trial, Any],
 
 def _equal(trial: Trial, wanted: Any) -> bool:
     if isinstance(trial.output, str) and isinstance(wanted, str):
-        return trial.output.strip() == wanted.strip()
+        return trial.text.strip() == wanted.strip()
     got, wanted = data(trial.output), data(wanted)
     return bool(got == wanted) and isinstance(got, bool) == isinstance(wanted, bool)
 

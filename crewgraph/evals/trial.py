@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import unicodedata
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
     from crewgraph.evals.cases import Case
 
 
+def composed(value: Any) -> Any:
+    """An accented letter can be spelled in two ways that look the same."""
+    return unicodedata.normalize("NFC", value) if isinstance(value, str) else value
+
+
 @dataclass
 class Trial:
     case: Case
@@ -27,7 +33,7 @@ class Trial:
 
     @functools.cached_property
     def text(self) -> str:
-        return as_text(self.output)
+        return str(composed(as_text(self.output)))
 
     @functools.cached_property
     def usage(self) -> Usage:

@@ -31,7 +31,7 @@ _loading = threading.Lock()
 
 
 class Embedder:
-    """`local/` and a hub repo or folder with `onnx/model.onnx`, which is mean-pooled, or any litellm embedding model."""
+    """`local/` and a hub repo or folder with a mean-pooled `onnx/model.onnx`, or any litellm embedding model."""
 
     def __init__(
         self,
