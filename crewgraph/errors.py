@@ -9,6 +9,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from crewgraph.engine.result import Result
 
+__all__ = [
+    "Blocked",
+    "ContextOverflow",
+    "CrewgraphError",
+    "InvalidAnswer",
+    "InvalidGraph",
+    "InvalidValue",
+    "MissingExtra",
+    "ModelError",
+    "ModelUnavailable",
+    "OutcomeUnknown",
+    "RunChanged",
+    "RunFailed",
+    "RunLocked",
+    "RunNotFound",
+    "RunUnfinished",
+    "StepFailed",
+    "StoreError",
+    "ToolError",
+    "UsageError",
+]
+
 
 class CrewgraphError(Exception):
     """The base of all crewgraph errors."""

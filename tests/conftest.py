@@ -1,3 +1,4 @@
+import asyncio
 import os
 import shutil
 from contextlib import nullcontext
@@ -85,3 +86,13 @@ def postgres(need, database_server):
 def database_server():
     with Postgres() if shutil.which("initdb") else nullcontext() as server:
         yield server
+
+
+@pytest.fixture
+def embedder(need):
+    from crewgraph.knowledge import Embedder
+
+    try:
+        asyncio.run(Embedder().embed(["warm"]))
+    except ModelUnavailable as error:
+        need(f"the local embedder ({error})", False)

@@ -12,18 +12,12 @@ from hypothesis import strategies as st
 from provider import PRICE
 
 from crewgraph import Agent, Budget, tool
-from crewgraph.errors import InvalidGraph, ModelUnavailable, RunFailed, RunUnfinished, UsageError
+from crewgraph.errors import InvalidGraph, RunFailed, RunUnfinished, UsageError
 from crewgraph.knowledge import Embedder, Knowledge, Memory, SemanticCache, chunking, embedding, sqlite_index
 from crewgraph.specs import load
 from crewgraph.testing import Call, ScriptedModel, using
 
-
-@pytest.fixture(autouse=True)
-def embedder(need):
-    try:
-        asyncio.run(Embedder().embed(["warm"]))
-    except ModelUnavailable as error:
-        need(f"the local embedder ({error})", False)
+pytestmark = pytest.mark.usefixtures("embedder")
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -18,12 +18,10 @@ from crewgraph.cli.running import load_quietly
 from crewgraph.engine import launch
 from crewgraph.engine.importing import import_file
 from crewgraph.errors import UsageError
-from crewgraph.service import Schedule, Service, Webhook
+from crewgraph.service import Schedule, Service, Webhook, mcp_server
 
 
 def mcp(args: argparse.Namespace) -> int:
-    from crewgraph.service.mcp_server import mcp_server
-
     server = mcp_server([load_quietly(target) for target in args.targets], store=args.store)
 
     async def on_stdio() -> None:
