@@ -21,7 +21,8 @@ PUBLIC = {
     ".checkpoints": "Claim MemoryStore RunInfo SQLiteStore Store StoreLike open_store",
     ".evals": "Case Comparison Report Trial evaluate load_cases",
     ".knowledge": "Added Embedder Hit Knowledge Memory SemanticCache",
-    ".middleware": "Cache Compaction NodeCall Reasoning Reply Request Router StopCheck TextToolCalls ToolCall ToolSearch",
+    ".middleware": "Cache Compaction NodeCall Reasoning Reply Request Router StopCheck TextToolCalls "
+    "ToolCall ToolSearch",
     ".policy": "AuditLog Guard Lockdown Permissions checks",
     ".policy.checks": "Check format injection judge length personal_data secrets topics",
     ".service": "Schedule Service Webhook mcp_server",
