@@ -7,7 +7,6 @@ some minutes, and keeps the vectors.
 import asyncio
 import json
 import re
-import resource
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from entrants.work import megabytes
 
 SIZE, QUERIES = 100_000, 200
 KEPT = Path(__file__).resolve().parent / ".peers"
@@ -67,7 +67,7 @@ def with_crewgraph(texts, vectors, size):
         Path(f"docs/{at}.txt").write_text("\n".join(texts[at : at + 50]))
     began, index = time.perf_counter(), Lines("index.db", embedder=Known())
     index.add("docs")
-    seconds, memory = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, memory = time.perf_counter() - began, megabytes()
     with asyncio.Runner() as runner:
         found, by_vector = timed(
             lambda vector: runner.run(index._index.find("", [], vector, 10, {}))[1], vectors[SIZE:]
@@ -97,7 +97,7 @@ def with_chroma(texts, vectors, size):
         index.add(
             [str(id) for id in range(at, at + 5000)], np.array(vectors[at : at + 5000]), documents=texts[at : at + 5000]
         )
-    seconds, memory = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    seconds, memory = time.perf_counter() - began, megabytes()
     found, by_vector = timed(lambda vector: index.query([np.array(vector)], n_results=10)["ids"][0], vectors[SIZE:])
     return seconds, memory, [list(map(int, ids)) for ids in found], by_vector, None, None
 
@@ -120,7 +120,7 @@ def main():
             seconds, memory, found, *times = json.loads(printed)
             recall = np.mean([len(set(ids) & set(best)) / 10 for ids, best in zip(found, exact.tolist(), strict=True)])
             shown = (f"{ms:.1f} ms" if ms else "" for ms in times)
-            row(name, f"{size:,}", f"{seconds:.1f} s", f"{memory / 1024:.0f} MB", f"{recall:.3f}", *shown)
+            row(name, f"{size:,}", f"{seconds:.1f} s", f"{memory:.0f} MB", f"{recall:.3f}", *shown)
 
 
 if __name__ == "__main__":

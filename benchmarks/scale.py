@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import aiohttp
+from entrants.work import lookup, megabytes
 from peers import WORKLOADS, once
 from rig import HERE, header, model_server, row
 
@@ -32,10 +33,6 @@ def seconds(work, repeats=3):
 
 def command(*arguments):
     return seconds(lambda: subprocess.run([*CLI, *arguments], check=True, capture_output=True))
-
-
-def megabytes(pid="self", field="VmRSS"):
-    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 def settings():
@@ -66,7 +63,7 @@ def sizes():
         for size in counts:
             run = once("crewgraph", workload, size)
             times = (f"{run['seconds']:.2f} s", f"{run['seconds'] / size * 1000:.3f} ms")
-            row(workload, f"{size:,}", *times, f"{run['memory'] / 1e6:.0f} MB", f"{run['disk'] / 1e6:.1f} MB")
+            row(workload, f"{size:,}", *times, f"{run['memory']:.0f} MB", f"{run['disk'] / 1e6:.1f} MB")
 
 
 def others():
@@ -111,7 +108,7 @@ def others():
     for count in (1000, 9000):
         each = seconds(lambda: agent.run("go"), count)
         gc.collect()
-        marks.append((megabytes(), len(os.listdir("/proc/self/fd"))))
+        marks.append((megabytes(field="VmRSS"), len(os.listdir("/proc/self/fd"))))
     growth = f"{marks[1][0] - marks[0][0]:+.0f} MB, {marks[1][1] - marks[0][1]:+} open files"
     row("From run 1,000 to run 10,000 in one process", f"{growth}, {each * 1000:.1f} ms a run")
     for count in (1000, 10_000):
@@ -143,7 +140,7 @@ def server():
             row("Runs in progress at once", f"{await count('running'):,}")
             while await count("completed") < 1000:
                 await asyncio.sleep(0.5)
-            row("Peak memory of the server", f"{megabytes(pid, 'VmHWM'):.0f} MB")
+            row("Peak memory of the server", f"{megabytes(pid):.0f} MB")
             row("Accepting a run, median", f"{statistics.median(accepts):.1f} ms")
             said = [{"role": "user", "content": "go"}]
             chats = [await post("/v1/chat/completions", model="quick", messages=said) for _ in range(200)]
@@ -157,6 +154,29 @@ def server():
             asyncio.run(load(process.stderr.readline().split()[-1], process.pid))
         finally:
             process.kill()
+
+
+def postgres():
+    """Needs $DATABASE_URL, of an empty database."""
+    import asyncpg
+
+    url = os.environ["DATABASE_URL"]
+    agent = Agent("a", Model("mock", base_url=os.environ["OPENAI_BASE_URL"]), tools=[lookup])
+
+    async def measure():
+        await agent.arun("go", store=url)
+        db = await asyncpg.connect(url)
+        totals = """SELECT count(*), txid_current(), pg_total_relation_size('crewgraph.entries')
+            + pg_total_relation_size('crewgraph.runs') FROM crewgraph.entries"""
+        before, began = await db.fetchrow(totals), time.perf_counter()
+        for _ in range(10):
+            await asyncio.gather(*(agent.arun("go", store=url) for _ in range(200)))
+        elapsed, after = time.perf_counter() - began, await db.fetchrow(totals)
+        await db.close()
+        header("Rows", "Commits", "Bytes", "Runs a second")
+        row(*(f"{(new - old) / 2000:,.1f}" for old, new in zip(before, after, strict=True)), f"{2000 / elapsed:.0f}")
+
+    asyncio.run(measure())
 
 
 if __name__ == "__main__":

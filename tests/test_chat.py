@@ -93,4 +93,4 @@ def test_chat_with_an_mcp_server(provider, options):
     )
     command = [*CLI, "chat", "--mcp", shlex.join([*CLI, "mcp", "s.py"]), *options]
     done = subprocess.run(command, input="go\nyes\n", capture_output=True, text=True)
-    assert done.stdout == "pong\n" and "May mcp__ping run?" in done.stderr
+    assert done.stdout == "pong\n" and "call to mcp__ping?" in done.stderr

@@ -39,7 +39,7 @@ def test_a_terminal_is_asked():
     ours, theirs = pty.openpty()
     os.write(ours, b"yes\n")
     done = subprocess.run([*CLI, "run", "c.py", "bees", "-q"], stdin=theirs, stderr=theirs, stdout=subprocess.PIPE)
-    assert done.stdout == b"ABOUT BEES x1\n" and b"May send run?" in os.read(ours, 9999)
+    assert done.stdout == b"ABOUT BEES x1\n" and b"call to send" in os.read(ours, 9999)
 
 
 def test_edit_then_dry_run_then_fork():

@@ -20,15 +20,16 @@ PUBLIC = {
     "Session Supervisor Task Verdict batch estimate node tool",
     ".checkpoints": "Claim MemoryStore RunInfo SQLiteStore Store StoreLike open_store",
     ".evals": "Case Comparison Report Trial evaluate load_cases",
-    ".knowledge": "Added Embedder Hit Knowledge Memory SemanticCache",
+    ".knowledge": "Changes Embedder Hit Knowledge Memory SemanticCache",
     ".middleware": "Cache Compaction NodeCall Reasoning Reply Request Router StopCheck TextToolCalls "
     "ToolCall ToolSearch",
     ".policy": "AuditLog Guard Lockdown Permissions checks",
-    ".policy.checks": "Check format injection judge length personal_data secrets topics",
+    ".policy.checks": "Check injection judge matches max_length personal_data secrets topics",
     ".service": "Schedule Service Webhook mcp_server",
     ".specs": "from_dict load role roles",
-    ".testing": "Call ScriptedModel check_crashes check_store using",
+    ".testing": "Call ScriptedModel check_crashes check_store using_models",
     ".toolkit": "MCP ask_user files git shell sql todo tools_in web",
+    ".types": "Next Outlook Pending Source StoredRun Tool Usage",
     ".viz": "draw report watch",
     ".errors": "Blocked ContextOverflow CrewgraphError InvalidAnswer InvalidGraph InvalidValue MissingExtra ModelError "
     "ModelUnavailable OutcomeUnknown RunChanged RunFailed RunLocked RunNotFound RunUnfinished StepFailed StoreError "

@@ -10,7 +10,7 @@ from helpers import cli, echo, mailer, write
 from crewgraph import Agent, Budget, Price
 from crewgraph.errors import InvalidGraph, RunUnfinished, UsageError
 from crewgraph.evals import Case, Report, authoring, evaluate, judging, load_cases
-from crewgraph.testing import Call, ScriptedModel, using
+from crewgraph.testing import Call, ScriptedModel, using_models
 
 CHECKS = {
     "expected": ("Paris", " Paris\n", "paris"),
@@ -67,11 +67,16 @@ def test_checks_of_what_was_done():
 
 
 def test_a_case_that_crashes_or_pauses_fails_alone():
-    report = evaluate(lambda n: 1 / n, [Case(0), Case(1, expected="1", weight=3), Case({"m": 1})])
+    report = evaluate(
+        lambda n: 1 / n, [Case(0, completes=True), Case(1, expected="1", weight=3), Case({"m": 1}, completes=True)]
+    )
     assert (report.passed, report.failed, report.score) == (1, 2, 0.6)
     with pytest.raises(AssertionError, match="0: ZeroDivisionError"):
         report.assert_passed()
-    report = evaluate(mailer(approval=lambda to: to == "boss")[0], [Case("boss"), Case("me")])
+    report = evaluate(
+        mailer(approval=lambda to: to == "boss")[0],
+        [Case("boss", tools="send"), Case("boss", tools="send", approve=True)],
+    )
     assert report.passed == 1 and "it paused" in report.cases[0]["trials"][0]["error"]
 
 
@@ -99,7 +104,10 @@ def test_a_suite_keeps_to_its_budget_resumes_and_is_scored_again_for_nothing():
     with pytest.raises(RunUnfinished):
         evaluate(agent, cases, run_id="r", budget=Budget(calls=4))
     assert len(model.requests) == 4 and evaluate(agent, cases, run_id="r", budget=Budget(calls=10)).passed == 10
-    assert evaluate(agent, [Case("7", expected="8"), Case("3")], run_id="r").failed == 1 and len(model.requests) == 10
+    assert (
+        evaluate(agent, [Case("7", expected="8"), Case("3", expected="3")], run_id="r").failed == 1
+        and len(model.requests) == 10
+    )
 
 
 def test_statistics():
@@ -192,7 +200,7 @@ def test_a_run_becomes_a_case_and_a_test_and_a_model_drafts_more():
         ).replace(", price=Price(1, 1)", ""),
     )
     subprocess.run([sys.executable, "-c", "import test_it; test_it.test_replay()"], check=True)
-    with using({"case writer": ScriptedModel([[{"input": "q", "reference": "a", "tags": []}]])}):
+    with using_models({"case writer": ScriptedModel([[{"input": "q", "reference": "a", "tags": []}]])}):
         assert authoring.draft("a helpdesk", 1, None)[0]["written_by"] == "model: scripted"
 
 

@@ -15,7 +15,7 @@ from crewgraph import Agent, Budget, tool
 from crewgraph.errors import InvalidGraph, RunFailed, RunUnfinished, UsageError
 from crewgraph.knowledge import Embedder, Knowledge, Memory, SemanticCache, chunking, embedding, sqlite_index
 from crewgraph.specs import load
-from crewgraph.testing import Call, ScriptedModel, using
+from crewgraph.testing import Call, ScriptedModel, using_models
 
 pytestmark = pytest.mark.usefixtures("embedder")
 
@@ -169,7 +169,7 @@ def test_citations_keep_their_numbers_across_a_resume(docs):
 
 
 def test_the_example(docs):
-    with using({"reader": ScriptedModel(lambda said: said[-1]["content"][:11])}):
+    with using_models({"reader": ScriptedModel(lambda said: said[-1]["content"][:11])}):
         assert (
             load(ROOT / "examples/ask_folder.py").run({"folder": "docs", "question": "cats?"}).output == "[1] pets.md"
         )
@@ -193,7 +193,7 @@ def test_memory_is_scoped_and_expires(index):
     assert told("two", Call("recall", query="Acme"), Call("forget", id=id))[0] == "Nothing is remembered."
     assert len(memory.facts("one")) == 5 and told("one", Call("forget", id=id)) == ["Forgotten."]
     memory.erase("one")
-    assert memory.facts("one") == {}
+    assert memory.facts("one") == {} and not any(b"arking" in file.read_bytes() for file in Path().glob("index.db*"))
     with pytest.raises(RunFailed) as caught:
         told(None)
     assert isinstance(caught.value.__cause__, InvalidGraph)

@@ -148,7 +148,7 @@ def test_blocking_and_warning():
             agent.run(prompt, run_id=where)
     assert agent.resume("answer").output == "on bees"
     lenient = Agent(
-        "a", ScriptedModel(echo), middleware=[Guard(checks.length(3), checks.format("json"), action="warn")]
+        "a", ScriptedModel(echo), middleware=[Guard(checks.max_length(3), checks.matches("json"), action="warn")]
     )
     assert [event.data["on"] for event in lenient.stream("long") if event.type == "guard"] == ["input", "output"]
 

@@ -148,9 +148,13 @@ def test_the_sandbox_has_no_network_and_writes_only_in_the_root(root, site, need
     works = subprocess.run([need("bwrap"), "--unshare-all", "--ro-bind", "/", "/", "true"]).returncode == 0
     need("a kernel that lets bubblewrap run", works)
     outside = Path("outside").resolve()
-    command = f"echo x > in; echo x > {outside}; echo > /dev/tcp/127.0.0.1/{site.server_port}"
+    write("root/.git/config", "")
+    command = (
+        f"echo x > in; echo x > .git/config; ls ~; echo x > {outside}; echo > /dev/tcp/127.0.0.1/{site.server_port}"
+    )
     (said,) = use(shell(root, sandbox=True), Call("bash", command=command), middleware=FREE)
     assert (root / "in").exists() and not outside.exists() and "refused" in said
+    assert not (root / ".git/config").read_text()
 
 
 def test_the_web_refuses_private_addresses_after_redirects_too(root, site, monkeypatch):

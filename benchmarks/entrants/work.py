@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import resource
 import sys
 import time
 from contextlib import contextmanager
@@ -55,6 +54,12 @@ async def many(size, ask):
     assert answers == ["done"] * size, answers[:3]
 
 
+def megabytes(pid="self", field="VmHWM"):
+    """By default, this process's peak memory. getrusage would count its parent's too."""
+    with open(f"/proc/{pid}/status") as status:
+        return int(status.read().split(f"{field}:")[1].split()[0]) / 1024
+
+
 def main(entrant):
     workload, size = sys.argv[1], int(sys.argv[2])
     outcome = entrant[workload](size)
@@ -63,5 +68,4 @@ def main(entrant):
     expected = {"chain": size, "fan": size + 2, "skew": 64, "loop": size, "http": 2 * size, "start": 2}[workload]
     assert len(done) == expected, f"{len(done)} pieces of work were done, not {expected}"
     disk = sum(os.path.getsize(os.path.join(folder, name)) for folder, _, names in os.walk(".") for name in names)
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(json.dumps(_measured | {"disk": disk, "memory": memory}), flush=True)
+    print(json.dumps(_measured | {"disk": disk, "memory": megabytes()}), flush=True)

@@ -24,6 +24,8 @@ _memories: WeakKeyDictionary[object, MemoryStore] = WeakKeyDictionary()
 def locate(store: StoreLike) -> str | Store:
     if store is None:
         return os.environ.get("CREWGRAPH_STORE") or DEFAULT
+    if type(store) is SQLiteStore:  # a handle belongs to one event loop, and each run may have its own
+        return str(store)
     return os.fspath(store) if isinstance(store, str | os.PathLike) else store
 
 

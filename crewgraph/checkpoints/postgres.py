@@ -75,7 +75,9 @@ class PostgresStore:
         self._url = url
         self._pool: asyncpg.Pool[Any] | None = None
         self._opening = asyncio.Lock()
-        self._mine: dict[str, int] = {}
+        self._mine: dict[str, tuple[int, str]] = {}
+        """The key and id of each run that it owns, by the claim's token."""
+        self._ids: set[str] = set()
         self._renewing: asyncio.Task[None] | None = None
         self._mail: tuple[float, set[int]] = (0.0, set())
 
@@ -84,6 +86,8 @@ class PostgresStore:
         return f"postgresql://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     async def claim(self, run_id: str, node: str | None = None) -> Claim:
+        if run_id in self._ids:  # its lease may have lapsed while the loop was blocked, but it is not dead
+            raise locked(run_id)
         if node is not None:
             add = "INSERT INTO crewgraph.runs VALUES (DEFAULT, $1, $2, 'running', $3, $3, '{}') ON CONFLICT DO NOTHING"
             await self._fetch(add, run_id, node, time.time())
@@ -92,12 +96,13 @@ class PostgresStore:
             await self._row(run_id)
             raise locked(run_id)
         key, epoch = rows[0][6:]
-        self._mine[owner] = key
+        self._mine[owner] = (key, run_id)
+        self._ids.add(run_id)
         self._renewing = self._renewing or asyncio.create_task(self._renew())
         try:
             entries = await self._entries(key, 0) if epoch > 1 else []
         except BaseException:
-            del self._mine[owner]
+            self._forget(owner)
             raise
         return _Claim(_info(rows[0]), epoch, entries, key, owner, len(entries))
 
@@ -110,11 +115,11 @@ class PostgresStore:
         try:
             await self._add(_RELEASE, claim, entry, status, orjson.dumps(summary), time.time())
         finally:
-            self._mine.pop(claim.owner, None)
+            self._forget(claim.owner)
 
     async def delete(self, claim: Claim) -> None:
         assert isinstance(claim, _Claim)
-        self._mine.pop(claim.owner, None)
+        self._forget(claim.owner)
         await self._fetch("DELETE FROM crewgraph.runs WHERE key = $1 AND owner = $2", claim.key, claim.owner)
 
     async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
@@ -122,7 +127,7 @@ class PostgresStore:
         return _info(row), await self._entries(row[6], start)
 
     async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
-        which = f"status = $3 AND {_STATUS} = $4" if status else "status != $3 AND $4 = ''"
+        which = f"status IN ($3, $4) AND {_STATUS} = $4" if status else "status != $3 AND $4 = ''"
         query = f"SELECT {_INFO} FROM crewgraph.runs r WHERE {which} ORDER BY key DESC LIMIT $1 OFFSET $2"
         stored = "running" if status == "crashed" else status or SESSION
         return list(map(_info, await self._fetch(query, limit, offset, stored, status or "")))
@@ -154,6 +159,10 @@ class PostgresStore:
         if pool is not None:
             pool.terminate()
 
+    def _forget(self, owner: str) -> None:
+        if owner in self._mine:
+            self._ids.discard(self._mine.pop(owner)[1])
+
     async def _add(self, statement: str, claim: Claim, entry: bytes, *more: Any) -> None:
         assert isinstance(claim, _Claim)
         if not await self._fetch(statement, claim.key, claim.owner, claim.length, entry, *more):
@@ -177,7 +186,7 @@ class PostgresStore:
             await asyncio.sleep(LEASE / 5)
             with contextlib.suppress(StoreError):  # the runs' own writes will report it
                 if self._mine:
-                    await self._fetch(renew, list(self._mine.values()), list(self._mine), LEASE)
+                    await self._fetch(renew, [key for key, _ in self._mine.values()], list(self._mine), LEASE)
 
     async def _fetch(self, statement: str, *arguments: Any) -> list[Any]:
         deadline = time.monotonic() + PATIENCE

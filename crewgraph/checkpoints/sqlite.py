@@ -151,7 +151,7 @@ class SQLiteStore:
         def select() -> list[RunInfo]:
             query = f"SELECT {_COLUMNS} FROM runs WHERE status {'=' if status else '!='} ? ORDER BY key DESC"
             if status in ("running", "crashed"):  # only the locks tell these two apart
-                infos = map(self._info, self._db.execute(query, ("running",)))
+                infos = map(self._info, self._db.execute(query.replace("= ?", "IN ('running', 'crashed')")))
                 return [info for info in infos if info.status == status][offset : offset + limit]
             rows = self._db.execute(f"{query} LIMIT ? OFFSET ?", (status or SESSION, limit, offset))
             return [self._info(row) for row in rows]

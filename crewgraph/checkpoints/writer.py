@@ -119,7 +119,7 @@ class Writer:
         for write in writes:
             try:
                 write.result = write.change(db)
-            except CrewgraphError as error:
+            except (CrewgraphError, UnicodeError) as error:  # its own fault, found before it wrote
                 write.error = error
         return True
 

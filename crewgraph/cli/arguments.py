@@ -31,6 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     run.add_argument("--session", help="the conversation that this run continues")
     run.add_argument("--batch", metavar="FILE", help="run once for each line of a text or .jsonl file")
     run.add_argument("--estimate", action="store_true", help="print the likely cost, and run nothing")
+    run.add_argument("--items", type=int, default=10, metavar="N", help="for --estimate: the length of a task's list")
     _running(run)
 
     resume = command("resume", "running.resume", "Go on with a run that paused, failed or was stopped.", "run_id")
@@ -89,11 +90,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             sub.add_argument(f"--{verdict}", action="append", default=[], metavar="RULE", help="such as 'Bash(ls*)'")
     mcp = command("mcp", "serving.mcp", "Serve nodes as the tools of an MCP server, on standard input and output.")
     mcp.add_argument("targets", nargs="+", metavar=TARGET)
-    mcp.add_argument("--port", type=int, help="use streamable HTTP on this loopback port instead")
+    mcp.add_argument("--port", type=_port, help="use streamable HTTP on this loopback port instead")
 
     serve = command("serve", "serving.serve", "Serve nodes over HTTP, with a web page, schedules and webhooks.")
     serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key")
-    serve.add_argument("--port", type=int, default=8000)
+    serve.add_argument("--port", type=_port, default=8000)
     serve.add_argument("--api-key", help="require this bearer key (default: $CREWGRAPH_API_KEY)")
     serve.add_argument("--allow-host", action="append", default=[], metavar="NAME", help="a proxy's Host header")
     serve.add_argument("--max-queued", type=int, default=10_000, metavar="N", help="runs that may wait for a place")
@@ -102,6 +103,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub.add_argument("targets", nargs="+", metavar=TARGET)
         sub.add_argument("--temporal", default=temporal, metavar="HOST:PORT", help="the cluster's Temporal server")
         sub.add_argument("--max-running", type=int, default=1000, metavar="N", help="runs at work at once")
+        sub.add_argument("--on-change", choices=["rerun", "keep"], help="for unfinished runs whose crew was edited")
         sub.add_argument("--notify", action="append", default=[], metavar="URL", help="an Apprise URL")
         sub.add_argument("--model", help="for agents that name none (default: $CREWGRAPH_MODEL)")
         sub.add_argument("--budget-usd", type=float, metavar="N", help="a cap on each run")
@@ -133,6 +135,12 @@ def _evals(command: Callable[..., argparse.ArgumentParser]) -> None:
     sub.add_argument("--as-test", action="store_true", help="print a pytest file that replays the run's model replies")
     sub.add_argument("--count", type=int, default=10)
     sub.add_argument("--model", help="default: $CREWGRAPH_MODEL")
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 65536):
+        raise argparse.ArgumentTypeError("a port is a number up to 65535")
+    return int(text)
 
 
 def _inputs(sub: argparse.ArgumentParser) -> None:

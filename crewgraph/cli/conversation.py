@@ -19,6 +19,7 @@ from crewgraph.cli.output import say, show_value
 from crewgraph.cli.pauses import describe
 from crewgraph.cli.values import answer_from
 from crewgraph.engine import runs
+from crewgraph.engine.answers import reason_in
 from crewgraph.engine.history import Pending
 from crewgraph.engine.launch import new_run_id
 from crewgraph.engine.sessions import PREFIX
@@ -174,15 +175,15 @@ class Conversation:
                 except UsageError as error:
                     say(str(error))
                 else:
-                    if pending.kind in ("question", "budget") or isinstance(answer, bool | dict):
+                    if pending.kind in ("question", "budget") or isinstance(answer, bool | dict) or reason_in(answer):
                         answers[pending.id] = answer
         return answers
 
     def _always(self, pending: Pending) -> None:
         """For the rest of this process: the same tool, or for a shell the same commands."""
-        rules = [str(pending.tool)]
+        rules = [] if pending.tool == "python" else [str(pending.tool)]
         if pending.tool == "bash":
             script = shell_syntax.parse((pending.arguments or {})["command"])
-            rules = [f"Bash({command.replace('*', '[*]')})" for command in script.commands if script.plain]
+            rules = [f"Bash({it})" for it in script.commands if script.plain and "*" not in "".join(script.commands)]
         self._allowed += rules
         say(f"Allowed from now on: {', '.join(rules)}" if rules else "That is too complex for a rule. Allowed once.")

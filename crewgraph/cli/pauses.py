@@ -14,7 +14,7 @@ from crewgraph.errors import UsageError
 from crewgraph.viz.text import inert
 
 _FORMS = {
-    "approval": "yes, no, or edited arguments as JSON",
+    "approval": "yes, no, no: and a reason, or edited arguments as JSON",
     "unknown_outcome": 'yes, no, or {"result": ...}',
     "budget": "a new limit",
 }
@@ -24,6 +24,8 @@ _LISTED = 20
 
 def describe(pending: Pending) -> str:
     arguments = "" if pending.arguments is None else f"\n    {json.dumps(pending.arguments, ensure_ascii=False)}"
+    if pending.schema and pending.schema.get("type") != "string":
+        arguments = f"\n    The answer is JSON that fits: {json.dumps(pending.schema, ensure_ascii=False)}"
     return f"[{pending.id}] {pending.kind}{f' at {pending.path}' * bool(pending.path)}: {pending.question}{arguments}"
 
 

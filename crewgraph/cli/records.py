@@ -12,6 +12,7 @@ from crewgraph.cli.pauses import describe
 from crewgraph.engine.runs import Runs
 from crewgraph.engine.usage import Usage, dollars
 from crewgraph.errors import UsageError
+from crewgraph.viz.boxes import seconds_of
 from crewgraph.viz.text import duration
 
 _ROWS = 40
@@ -51,10 +52,7 @@ def show_run(args: argparse.Namespace) -> int:
         names = sorted(tasks, key=lambda name: len(tasks) > _ROWS and tasks[name] == "completed")[:_ROWS]
         steps = {name: root.child(name) for name in names}
         show_table(
-            (
-                (name, tasks[name], duration(s.ended - s.started) if s.ended >= s.started > 0 else "")
-                for name, s in steps.items()
-            ),
+            ((name, tasks[name], duration(seconds_of(s)) if seconds_of(s) else "") for name, s in steps.items()),
             "  ",
         )
     for by, table in data["costs"].items():

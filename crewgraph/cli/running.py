@@ -5,7 +5,10 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
+import re
 import sys
+import time
+from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -35,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         given = values.batch_inputs(args.batch)
     node = load_quietly(args.target + BATCH * bool(args.batch))
     if args.estimate:
-        guess = estimate(node, given, model=args.model)
+        guess = estimate(node, given, model=args.model, items=args.items)
         show_json(guess.to_dict()) if args.json else show(str(guess))
         return 0
     return _drive(args, node, given, node.budget, run_id=args.run_id, session=args.session)
@@ -51,16 +54,27 @@ def resume(args: argparse.Namespace) -> int:
         if args.json:
             show_json([asdict(step) for step in outlook])
         else:
-            show_table((step.action, step.path or node.name, step.reason) for step in outlook)
+            brief = len(outlook) > 50
+            rows = Counter(
+                (it.action, re.sub(r"item:[^/]*", "item:*", it.path) if brief else it.path, it.reason) for it in outlook
+            )
+            show_table(
+                (action, path or node.name, f"({count:,} items)" * (count > 1), why)
+                for (action, path, why), count in rows.items()
+            )
         return 0
     try:
         return _drive(args, node, None, _budget_of(stored, node), run_id=args.run_id, answers=answers)
     except RunLocked:
-        if not answers:
+        if not answers or stored.status != "running":
             raise
         Runs(args.store).answer(args.run_id, answers)
         say(f"Run {args.run_id} is live, and has been given the answers.")
-        return 0
+        while (stored := Runs(args.store).get(args.run_id)).status in ("running", "queued"):
+            time.sleep(0.5)
+        data = stored.to_dict()
+        show_json(data) if args.json else show_value(data["output"] if stored.status == "completed" else stored.status)
+        return _CODES.get(stored.status, 1)
 
 
 def fork(args: argparse.Namespace) -> int:
@@ -91,6 +105,11 @@ def _definition_of(stored: StoredRun, args: argparse.Namespace) -> Node:
     """Load a run's node, and go to the folder that it ran in, where its relative paths mean what they meant."""
     if not (target := args.file or stored.header.get("source")):
         raise UsageError(f"run {args.run_id!r} does not know which file defines it. Pass --file FILE[:NAME].")
+    live = stored.status == "running" or getattr(args, "dry_run", False)
+    if stored.header.get("deps") and not live and (stored.status != "completed" or args.on_change or "task" in args):
+        raise UsageError(
+            f"run {args.run_id!r} needs its deps, which only its own program or server can give. Resume it there."
+        )
     node, folder = load_quietly(target), stored.header.get("folder", ".")
     if os.path.isdir(folder) and not os.path.samefile(folder, "."):
         where = str(locate(args.store))

@@ -24,6 +24,7 @@ from crewgraph.viz import watch
 
 def evaluate(args: argparse.Namespace) -> int:
     shared: dict[str, Any] = {name: value or True for name, _, value in (text.partition("=") for text in args.check)}
+    shared |= {"completes": True} if args.snapshot else {}
     chosen = [case for case in load_cases(args.cases, **shared) if not args.tag or set(args.tag) & set(case.tags)]
     suites = [
         Suite(load_quietly(target), chosen, args.repeats, args.concurrency, args.judge_model)
@@ -50,10 +51,12 @@ def evaluate(args: argparse.Namespace) -> int:
         return 3 if isinstance(stop, RunUnfinished) else 130
     if args.snapshot:
         report.match_snapshot(args.snapshot, update=args.update_snapshot)
-    if other := rival[0] if rival else baseline:
-        report.comparison = report.compare(other)
-    for path in args.out:
-        report.save(path)
+    try:
+        if other := rival[0] if rival else baseline:
+            report.comparison = report.compare(other)
+    finally:
+        for path in args.out:
+            report.save(path)
     show_json(report.to_dict()) if args.json else _show(report)
     return int(report.failed > 0)
 

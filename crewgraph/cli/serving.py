@@ -80,13 +80,16 @@ def worker(args: argparse.Namespace) -> int:
 
 
 def _service(args: argparse.Namespace, **options: Any) -> Service:
-    """The schedules and webhooks at the top level of a Python file come with it."""
+    """The schedules, webhooks and `make_deps` at the top level of a Python file come with it."""
     nodes = [load_quietly(target) for target in args.targets]
     files = {Path(launch.sources[node].rpartition(":")[0]) for node in nodes}
-    values = (value for file in files if file.suffix == ".py" for value in vars(import_file(file)).values())
+    modules = [vars(import_file(file)) for file in sorted(files) if file.suffix == ".py"]
+    values = (value for module in modules for value in module.values())
+    options["deps"] = next((module["make_deps"] for module in modules if "make_deps" in module), None)
     triggers = dict.fromkeys(value for value in values if isinstance(value, Schedule | Webhook))
     options |= {
-        name: getattr(args, name) for name in ("store", "notify", "temporal", "model", "budget_usd", "max_running")
+        name: getattr(args, name)
+        for name in ("store", "notify", "temporal", "model", "budget_usd", "max_running", "on_change")
     }
     return Service(nodes, triggers=triggers, **options)
 

@@ -17,8 +17,6 @@ from crewgraph.models.quotes import BYTES_PER_TOKEN
 from crewgraph.nodes.agent import Agent
 from crewgraph.nodes.loop import Loop
 
-ITEMS = 10
-"""The length assumed for a list that only a task will produce."""
 TOOL_TURNS = 2
 """The turns of tool calls assumed for an agent that has tools."""
 
@@ -35,10 +33,14 @@ class Estimate:
         return "\n  ".join([f"About {self.usage}, assuming:", *self.assumptions])
 
 
-def estimate(node: Node, input: Any = None, *, model: str | None = None, answer_tokens: int = 500) -> Estimate:
-    """Nothing is run. `answer_tokens` is the assumed length of each answer, and of each function's result."""
+def estimate(
+    node: Node, input: Any = None, *, model: str | None = None, answer_tokens: int = 500, items: int = 10
+) -> Estimate:
+    """Nothing is run. `answer_tokens` is the assumed length of each answer, and of each function's result.
+    `items` is that of a list that only a task will produce.
+    """
     node.validate(input)
-    walker = _Walker(model or os.environ.get("CREWGRAPH_MODEL"), answer_tokens)
+    walker = _Walker(model or os.environ.get("CREWGRAPH_MODEL"), answer_tokens, items)
     given = as_input(input)
     walker.visit(node, sum(map(_tokens, given.values())) if isinstance(given, dict) else _tokens(given), 1, given)
     return Estimate(walker.usage, [f"answers and results of {answer_tokens} tokens", *dict.fromkeys(walker.assumed)])
@@ -49,8 +51,8 @@ def _tokens(value: Any) -> int:
 
 
 class _Walker:
-    def __init__(self, model: str | None, answer: int) -> None:
-        self.model, self.answer = model, answer
+    def __init__(self, model: str | None, answer: int, items: int) -> None:
+        self.model, self.answer, self.items = model, answer, items
         self.usage, self.assumed = Usage(estimated=True), list[str]()
 
     def visit(self, node: Node, tokens: int, times: int, given: Input | None = None) -> None:
@@ -100,10 +102,10 @@ class _Walker:
                 known = inputs.get(edge.source)
                 if edge.role == "each":
                     items = known.plain if known is not None and isinstance(known.plain, list) else None
-                    count = counts[name] = len(items) if items is not None else counts.get(edge.source, ITEMS)
+                    count = counts[name] = len(items) if items is not None else counts.get(edge.source, self.items)
                     size += _tokens(known) // max(1, count) if items is not None else self.answer
                     if items is None and edge.source not in counts:
-                        self.assumed.append(f"{ITEMS} items in {edge.source}")
+                        self.assumed.append(f"{self.items} items in {edge.source}")
                 elif edge.role != "when" and not (task.each and edge.source == "item"):
                     size += _tokens(known) if known is not None else self.answer * counts.get(edge.source, 1)
             self.visit(crew.workers[name], size, times * count, inputs)

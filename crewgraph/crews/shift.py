@@ -164,7 +164,9 @@ class Shift:
                     scope.fail(error)
                 scope.reopen(error)
                 if scope.open:
-                    raise Pause from None
+                    if any(pending.kind == "unknown_outcome" for pending in scope.pauses()):
+                        raise Pause from None
+                    scope.withdraw()  # a question beside a failure must not hide it
                 if number >= task.retries:
                     if task.on_error == "fail":
                         raise
@@ -182,6 +184,8 @@ class Shift:
                         await spread(task, scope, given)
                     return await node.enter(scope, given)
             except TimeoutError as error:
+                if task.spread and any(step.status == "running" for _, step in scope.step.side_effects()):
+                    return await node.enter(scope, given)  # to pause at the call that was cut off
                 if deadline.expired():
                     raise StepFailed(f"it timed out after {task.timeout} s") from error
                 raise

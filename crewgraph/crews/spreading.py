@@ -114,7 +114,7 @@ async def spread(task: Task, scope: Scope, given: Input) -> None:
                 await elsewhere.run_part(part, run_id)
         except asyncio.CancelledError:
             with contextlib.suppress(CrewgraphError):
-                await runs.cancel(store, run_id)
+                await _take_back(store, run_id, scope)
             raise
         await _take_back(store, run_id, scope)
     finally:
@@ -126,6 +126,8 @@ async def spread(task: Task, scope: Scope, given: Input) -> None:
 def _travels(node: Node, scope: Scope, given: Input) -> bool:
     """Whether the other worker would see just what this one would."""
     inherited = scope.inherited
+    if any(above.step.effects for above in scope.lineage()):  # only this run knows to ask before repeating them
+        return False
     if inherited.chain.redact or inherited.delegation or inherited.conversation:
         return False
     typed = (
@@ -182,7 +184,7 @@ async def _save(store: Store, run_id: str, part: Part, scope: Scope, given: Inpu
 async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
     run, step, claim, failure = scope.run, scope.step, None, None
     with contextlib.suppress(RunNotFound):  # a crash came before it was saved
-        if (await store.read(run_id, 2**30))[0].status != "failed":
+        if (await runs.info_of(store, run_id)).status != "failed":
             await runs.cancel(store, run_id)
         claim = await store.claim(run_id)
     _count(scope, amounts_of(step.spends[-1][1]), -1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from crewgraph.checkpoints.encoding import dumps
 from crewgraph.engine.history import History, Pending
 from crewgraph.engine.usage import Budget
 from crewgraph.errors import InvalidAnswer, listed
+
+_APPROVAL = 'True, False, "no: " and a reason, or a dict of edited arguments'
 
 
 def encode_answers(run_id: str, history: History, answers: Mapping[str, Any]) -> dict[str, bytes]:
@@ -49,17 +52,21 @@ def from_json(value: Any, pending: Pending | None) -> Any:
         raise InvalidAnswer(f"a budget's limits are usd, tokens, calls, tool_calls and seconds, not {value}.") from None
 
 
+def reason_in(answer: Any) -> str | None:
+    """The reason that a denial gives, if it is one."""
+    match = isinstance(answer, str) and re.fullmatch(r"no[:,]\s*(.+)", answer, re.IGNORECASE | re.DOTALL)
+    return match[1] if match else None
+
+
 def _check(pending: Pending, answer: Any) -> None:
     if pending.kind == "approval":
-        fits, takes = isinstance(answer, bool | dict), "True, False or a dict of edited arguments"
+        fits, takes = isinstance(answer, bool | dict) or reason_in(answer) is not None, _APPROVAL
     elif pending.kind == "unknown_outcome":
         fits = isinstance(answer, bool) or (isinstance(answer, dict) and set(answer) == {"result"})
         takes = 'True (run it again), False (leave the outcome unknown) or {"result": ...}'
     elif pending.kind == "budget":
         limits = pending.budget or {}
-        fits = isinstance(answer, Budget) and any(
-            answer.limits.get(name, old + 1) > old for name, old in limits.items()
-        )
+        fits = isinstance(answer, Budget) and any(answer.limits.get(name, old) > old for name, old in limits.items())
         takes = f"a Budget larger than {limits}"
     else:
         return  # a question's type is in the code, which checks the answer when it gets there

@@ -109,6 +109,8 @@ class Context:
         run = self._scope.run
         if type in _RESERVED:
             raise UsageError(f"the event type {type!r} is crewgraph's own. Choose another name.")
+        if type == "tool_output" and (self._scope.rewrites or self._scope.inherited.chain.redact):
+            return
         if run.subscribers and not run.loop.is_closed():
             if asyncio._get_running_loop() is run.loop:
                 run.emit(type, self.path, data)
@@ -117,7 +119,7 @@ class Context:
 
     def before_recording(self, rewrite: Callable[[Any], Any]) -> None:
         """In a middleware hook: change the JSON form of the wrapped call's result, or its error's message, before
-        it is recorded. A model's reply is then not streamed.
+        it is recorded. A model's reply or a tool's output is then not streamed.
         """
         self._scope.rewrites += (rewrite,)
 

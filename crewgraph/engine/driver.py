@@ -20,12 +20,12 @@ from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.history import History
 from crewgraph.engine.importing import importing
 from crewgraph.engine.journal import Journal
-from crewgraph.engine.ledger import budgeted
+from crewgraph.engine.ledger import REPLACED, budgeted, pause_id
 from crewgraph.engine.result import Result
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.scope import Inherited, Scope
 from crewgraph.engine.sessions import Seat, Session
-from crewgraph.engine.usage import Budget
+from crewgraph.engine.usage import Budget, check_budget
 from crewgraph.engine.values import Input, Value
 from crewgraph.errors import (
     InvalidAnswer,
@@ -89,19 +89,25 @@ class Driver:
         """Save the run, or its answers, for `drive_queued` to pick up. False if there is nothing to do."""
         journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
         try:
-            wanted = (journal.is_new or not only_new) and (await self._prepare(store, journal))[2] is None
+            wanted = journal.is_new or not only_new
+            if wanted:
+                _, _, output, _ = await self._prepare(store, journal)
+                wanted = output is None
         except BaseException:
             await journal.abandon()
             raise
-        await journal.close(
-            QUEUED, journal.claim.info.summary | self.header["tags"]
-        ) if wanted else await journal.abandon()
+        if wanted:
+            summary = journal.claim.info.summary | self.header["tags"] | {"on_change": self.options.get("on_change")}
+            await journal.close(QUEUED, summary)
+        else:
+            await journal.abandon()
         return wanted
 
     async def drive_queued(self, store: Store) -> Result | None:
         """Drive the run, unless it has been finished or cancelled meanwhile."""
         journal = await Journal.open(store, self.run_id)
         if journal.claim.info.status in (QUEUED, "crashed"):
+            self.options["on_change"] = journal.claim.info.summary.get("on_change") or self.options.get("on_change")
             return await self._drive(store, journal, refused_as="failed")
         await journal.abandon()
         return None
@@ -165,6 +171,7 @@ class Driver:
             "chosen_model": chosen,
             "model": chosen or os.environ.get("CREWGRAPH_MODEL") or stored.get("model"),
             "budget": vars(budget) if budget else stored.get("budget"),
+            "deps": stored.get("deps") or options.get("deps") is not None,
             "tags": stored.get("tags", {}) | self.tags,
             "conversation": stored.get(
                 "conversation", loads((self.node.chain.redact or bytes)(dumps(self.conversation)))
@@ -213,6 +220,9 @@ class Driver:
         for name, data in (("run:header", dumps(self.header)), ("run:input", self._input)):
             if data is not None and data != history.root.notes.get(name):
                 journal.write("note", history.root, name, data)
+        given_anew = options.get("budget") if not options.get("answers") else None
+        if given_anew and pause_id(self._root(run), str(self.node), given_anew) in history.answers:
+            self._root(run).note(REPLACED, history.root.note(REPLACED, 0) + 1)  # earlier raises no longer apply
         for id, data in answers.items():
             journal.write("answer", history.root, id, data)
         return run, given, None, seat
@@ -283,6 +293,7 @@ class Driver:
             for id, answer in message.get("answers", {}).items():
                 if id in journal.history.pending:
                     journal.write("answer", journal.history.root, id, answer.encode())
+                    run.late.add(id)
                     for wake in list(run.sleepers):
                         wake(id)
 
@@ -321,8 +332,8 @@ class Driver:
             raise RunFailed(f"run {self.run_id!r} failed at {self._explain(run, outcome)}", result) from outcome
         if isinstance(outcome, BaseException) and not isinstance(outcome, Pause | asyncio.CancelledError):
             raise outcome
-        if run.rejections:
-            raise InvalidAnswer(f"run {self.run_id!r} is still paused: {'; '.join(run.rejections)}")
+        if rejections := [why for id, why in run.rejections.items() if id in run.history.pending]:
+            raise InvalidAnswer(f"run {self.run_id!r} is still paused: {'; '.join(rejections)}")
         return result
 
     def _publish(self, event: Event) -> None:
@@ -339,5 +350,4 @@ def _check(options: RunOptions) -> None:
         launch.check_run_id(run_id)
     if options.get("on_change") not in (None, "rerun", "keep"):
         raise UsageError(f'on_change={options["on_change"]!r} must be "rerun" or "keep".')
-    if not isinstance(options.get("budget"), Budget | None):
-        raise UsageError(f"budget={options['budget']!r} must be a Budget, such as Budget(usd=1).")
+    check_budget(options.get("budget"))

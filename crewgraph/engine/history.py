@@ -65,6 +65,8 @@ class Step:
     details = b"{}"
     value: bytes | None = None
     error: bytes | None = None
+    began = 0.0
+    """When its first attempt started. `started` is that of its last."""
     started = 0.0
     ended = 0.0
     tries = 0
@@ -130,6 +132,8 @@ class History:
         self.root = Step("", None)
         self.pending: dict[str, Pending] = {}
         self.answers: dict[str, bytes] = {}
+        self.rejected: dict[str, bytes] = {}
+        """The last answer that each pause turned down."""
         self.spenders: list[Step] = []
         steps = {"": self.root}
         for kind, path, time, label, payload in records:
@@ -146,7 +150,7 @@ class History:
     def apply(self, kind: str, step: Step, time: float, label: str, payload: bytes) -> None:
         if kind == "start":
             step.status, step.fingerprint, step.details, step.started = "running", label, payload, time
-            step.error = None
+            step.error, step.began = None, step.began or time
             step.tries += 1
         elif kind == "done":
             step.status, step.value, step.ended = "done", payload or None, time
@@ -167,7 +171,8 @@ class History:
             self._undo(step)
         elif kind == "pause":
             self.pending[label] = Pending(id=label, path=step.path, **loads(payload))
-            self.answers.pop(label, None)
+            if label in self.answers:
+                self.rejected[label] = self.answers.pop(label)
         elif kind == "answer":
             self.pending.pop(label, None)
             if payload:
@@ -185,7 +190,7 @@ class History:
         top.effects |= {name for name, _ in top.side_effects()}
         for step in top.walk():
             step.status = step.value = step.error = None
-            step.fingerprint = ""
+            step.fingerprint, step.began = "", 0.0
             step.notes = {name: note for name, note in step.notes.items() if name.startswith("run:")}
             step.epoch += 1
         above = top.parent

@@ -45,7 +45,9 @@ def command(verb: str, run_id: str, store: StoreLike) -> str | None:
     where = locate(store)
     if not isinstance(where, str) or where == MEMORY:
         return None
-    option = [] if where == DEFAULT or "://" in where else ["--store", os.path.abspath(os.path.expanduser(where))]
+    option = [] if where == DEFAULT else ["--store", os.path.abspath(os.path.expanduser(where))]
+    if "://" in where:  # it may hold a password
+        option = [] if where == os.environ.get("CREWGRAPH_STORE") else ["--store", "THE_SAME_URL"]
     return shlex.join(["crewgraph", verb, *([*option, "--", run_id] if run_id.startswith("-") else [run_id, *option])])
 
 

@@ -17,7 +17,7 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.engine.run import Pause
@@ -25,6 +25,8 @@ from crewgraph.engine.scope import Scope
 from crewgraph.engine.usage import LIMITS, Budget, Usage, dollars
 
 _TOOL_CALL = Usage(tool_calls=1)
+REPLACED = "run:budgets"
+"""The note that counts how often `budget=` has replaced a budget that an answer had raised."""
 _TICK = 1.0
 
 
@@ -58,13 +60,18 @@ class Quote:
         return Usage(1, self.input_tokens, limit, usd, estimated=True)
 
 
+def pause_id(scope: Scope, owner: str, budget: Budget) -> str:
+    return scope.pause_id("budget", owner, budget.limits, scope.step.note(REPLACED, 0))
+
+
 class Account:
     def __init__(self, scope: Scope, owner: str, budget: Budget, earlier: Mapping[str, float] | None = None) -> None:
         self.scope, self.owner = scope, owner
         raised = set()
-        while (id := scope.pause_id("budget", owner, budget.limits)) not in raised and id in scope.run.history.answers:
+        while (id := pause_id(scope, owner, budget)) not in raised and id in scope.run.history.answers:
             raised.add(id)
-            budget = Budget(**loads(scope.run.history.answers[id]))
+            given = Budget(**loads(scope.run.history.answers[id]))
+            budget = replace(given, **budget.limits | given.limits)  # type: ignore[arg-type]
         self.id, self.limits, self.warn_at = id, budget.limits, budget.warn_at
         self.clock = f"run:seconds:{owner}"
         self.spent = amounts_of(scope.step.usage()) | {"seconds": scope.step.note(self.clock, 0.0)}
@@ -108,6 +115,10 @@ class Account:
         used = (
             f"{dollars(spent)} of {dollars(limit)}" if name == "usd" else f"{round(spent, 1):,g} of {limit:,g} {name}"
         )
+        if name == "usd" and self.id not in at.run.open:
+            spends = (usage for step in self.scope.step.walk() for _, usage in step.spends)
+            if assumed := sum(usage.usd or 0 for usage in spends if usage.estimated):
+                used += f" (counting {dollars(assumed)} as the worst case of calls that are open, lost or unreported)"
         question = (
             f"The budget of {self.owner} has used {used}, which leaves too little for "
             f"{at.step.path or 'more work'}. Give a larger budget to go on."

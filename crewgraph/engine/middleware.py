@@ -19,6 +19,11 @@ T = TypeVar("T")
 Next: TypeAlias = Callable[[Any], Awaitable[Any]]
 Hook: TypeAlias = Callable[[Context, Any, Next], Awaitable[Any]]
 
+_OWN_WORDS = {"kind", "name", "message", "role", "content", "model", "tool", "agent", "function", "user", "assistant"}
+_OWN_WORDS |= {"type", "id", "arguments", "question", "error", "stop", "finish", "prompt", "value", "approval"}
+_OWN_WORDS |= {"budget", "crew", "schema", "answer"}
+"""Records are made of these, so redacting one that stands alone would make them unreadable."""
+
 
 class Middleware:
     """Override any of the hooks. All nodes below the one that lists it inherit it, delegates included.
@@ -54,6 +59,20 @@ class Middleware:
         """Rewrite every text before it is recorded. The run itself goes on with the rewritten text."""
         return text
 
+    def _redacted(self, value: Any, key: str = "") -> Any:
+        """Plain data, with each key, text and long number redacted."""
+        if isinstance(value, dict):
+            return {self._redacted(name): self._redacted(member, name) for name, member in value.items()}
+        if isinstance(value, list):
+            return [self._redacted(item) for item in value]
+        if not (type(value) is int and value > 10**8) and not (isinstance(value, str) and value not in _OWN_WORDS):
+            return value
+        text = self.redact(str(value))
+        if key and len(text) < 300:  # a password is known only by what it is called
+            label, _, rest = self.redact(f"{key}: {text}").partition(": ")
+            text = rest if label == key and not text.startswith(rest) else text
+        return value if text == str(value) else text
+
 
 class Chain:
     """The middleware in force at a step, outermost first, sorted by hook. A `muted` one only redacts."""
@@ -79,14 +98,7 @@ class Chain:
         return Chain(self.members, [*self._muted, member])
 
     def _redact(self, data: bytes) -> bytes:
-        def clean(value: Any) -> Any:
-            if isinstance(value, str):
-                return functools.reduce(lambda text, member: member.redact(text), self._redactors, value)
-            if isinstance(value, dict):
-                return {clean(key): clean(member) for key, member in value.items()}
-            return [clean(item) for item in value] if isinstance(value, list) else value
-
-        return dumps(clean(loads(data)))
+        return dumps(functools.reduce(lambda value, member: member._redacted(value), self._redactors, loads(data)))
 
 
 async def through(

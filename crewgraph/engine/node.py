@@ -20,7 +20,7 @@ from crewgraph.engine.result import Result
 from crewgraph.engine.run import Outlook
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import ANY, Codec, digest
-from crewgraph.engine.usage import Budget
+from crewgraph.engine.usage import Budget, check_budget
 from crewgraph.engine.values import Input, Live, Parts, Value, as_input, as_text, input_digest, loaded
 from crewgraph.errors import InvalidGraph, UsageError, suggest
 
@@ -275,8 +275,7 @@ def checked_name(name: object, what: str) -> str:
 
 
 def checked_options(budget: object, middleware: Sequence[object] = ()) -> tuple[Middleware, ...]:
-    if not isinstance(budget, Budget | None):
-        raise UsageError(f"budget={budget!r} must be a Budget, such as Budget(usd=1).")
+    check_budget(budget)
     members = tuple(member for member in middleware if isinstance(member, Middleware))
     if len(members) != len(middleware):
         raise UsageError(f"middleware={middleware!r} must hold only instances of Middleware.")

@@ -66,7 +66,9 @@ class Run:
         """The scope of each pause that this pass has reached."""
         self.sleepers: list[Callable[[str], None]] = []
         """Schedules that are at work but have paused jobs. Each is told the id of an answer that comes in."""
-        self.rejections: list[str] = []
+        self.late: set[str] = set()
+        """Ids of answers that came in while the run was at work, and have yet to wake their job."""
+        self.rejections: dict[str, str] = {}
         self.failures: list[tuple[str, BaseException]] = []
         self.threads = asyncio.Semaphore(MAX_THREADS)
         self.exit = AsyncExitStack()

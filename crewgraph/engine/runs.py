@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.checkpoints.records import Records
-from crewgraph.checkpoints.store import SESSION
+from crewgraph.checkpoints.store import QUEUED, SESSION
 from crewgraph.engine.answers import encode_answers
 from crewgraph.engine.graph import Graph
-from crewgraph.engine.history import HANDLED, WRAPPED, History, Step
+from crewgraph.engine.history import HANDLED, REFUSED, WRAPPED, History, Step
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.launch import check_run_id, new_run_id
 from crewgraph.engine.result import costs, outcome_of
 from crewgraph.engine.sessions import load
 from crewgraph.engine.views import run_sync
-from crewgraph.errors import RunLocked, RunNotFound, UsageError, suggest
+from crewgraph.errors import InvalidAnswer, RunLocked, RunNotFound, UsageError, suggest
 
 T = TypeVar("T")
 
@@ -37,6 +37,10 @@ class StoredRun:
     history: History
 
     @property
+    def status(self) -> str:
+        return self.info.status
+
+    @property
     def header(self) -> dict[str, Any]:
         header: dict[str, Any] = self.history.root.note("run:header", {})
         return header
@@ -45,7 +49,7 @@ class StoredRun:
         """`completed`, `failed`, `running`, `paused`, `skipped`, `stopped` or `waiting`."""
         if "skipped" in step.notes:
             return "skipped"
-        if step.status == "failed" or HANDLED in step.notes or "refused" in step.notes:
+        if step.status == "failed" or HANDLED in step.notes or REFUSED in step.notes:
             return "failed"
         if step.status == "done" or WRAPPED in step.notes:
             return "completed"
@@ -88,7 +92,7 @@ class Runs:
         self._with_store(lambda store: cancel(store, run_id))
 
     def answer(self, run_id: str, answers: Mapping[str, Any]) -> None:
-        """Record answers. A live run acts on them by itself; any other does when it is resumed."""
+        """Record answers. A live or served run acts on them by itself; any other does when it is resumed."""
         self._with_store(lambda store: answer(store, run_id, answers))
 
     def fork(self, run_id: str, from_task: str, *, new_id: str | None = None) -> str:
@@ -111,6 +115,10 @@ async def get(store: Store, run_id: str) -> StoredRun:
     return StoredRun(*await load(store, run_id))
 
 
+async def info_of(store: Store, run_id: str) -> RunInfo:
+    return (await store.read(run_id, start=2**30))[0]
+
+
 async def cancel(store: Store, run_id: str) -> None:
     if journal := await _own_or_tell(store, run_id, {"cancel": True}, lambda run: run.info.status != "running"):
         info = journal.claim.info
@@ -120,13 +128,22 @@ async def cancel(store: Store, run_id: str) -> None:
 async def answer(store: Store, run_id: str, answers: Mapping[str, Any]) -> None:
     encoded = encode_answers(run_id, (await load(store, run_id))[1], answers)
     message = {"answers": {id: data.decode() for id, data in encoded.items()}}
-    if journal := await _own_or_tell(
-        store, run_id, message, lambda run: not encoded.keys() & run.history.pending.keys()
-    ):
+
+    def heard(run: StoredRun) -> bool:
+        for id in encoded.keys() & run.history.pending.keys():
+            if run.history.rejected.get(id) == encoded[id]:
+                raise InvalidAnswer(
+                    f"the answer to {id} does not fit what it asks for: {run.history.pending[id].schema}"
+                )
+        return not encoded.keys() & run.history.pending.keys()
+
+    if journal := await _own_or_tell(store, run_id, message, heard):
         for id in encoded.keys() & journal.history.pending.keys():
             journal.write("answer", journal.history.root, id, encoded[id])
         info = journal.claim.info
-        await journal.close(info.status, info.summary | {"pending": len(journal.history.pending)})
+        served = info.status == "paused" and info.summary.get("served")
+        summary = info.summary | {"pending": len(journal.history.pending)} | ({"unsent": True} if served else {})
+        await journal.close(QUEUED if served else info.status, summary)
 
 
 async def _own_or_tell(store: Store, run_id: str, message: Any, heard: Callable[[StoredRun], bool]) -> Journal | None:
@@ -150,6 +167,8 @@ async def fork(store: Store, run_id: str, from_task: str, new_id: str | None = N
     info, entries = await store.read(run_id)
     records = list(Records(run_id).read(entries))
     old = History(records)
+    if any("lent" in step.notes for step in old.root.walk()):
+        raise UsageError(f"run {run_id!r} has work out with other workers. Let it pause or finish before a fork.")
     dropped = _dropped_with(old, from_task)
     journal = await Journal.open(store, new_id, info.node)
     if not journal.is_new:

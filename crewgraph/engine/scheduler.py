@@ -53,6 +53,8 @@ async def schedule(
             paused[at] = held
             if len(paused) == 1 and wake not in scope.run.sleepers:
                 scope.run.sleepers.append(wake)
+            for id in list(scope.run.late):
+                wake(id)
         except asyncio.CancelledError:  # if the whole schedule is cancelled, the task group says so first
             errors.append(StepFailed(f"{graph.names[at] if graph else f'call {at}'} cancelled itself"))
         except BaseException as error:
@@ -92,6 +94,7 @@ async def schedule(
         askers = scope.run.open.get(id, ())
         answered = [at for at, held in paused.items() if any(asker in askers for asker, _ in held)]
         for at in answered if free < (slots or size) else ():  # with nothing at work, the group is closing
+            scope.run.late.discard(id)
             context.run(scope.release, paused.pop(at))
             heappush(ready, at - ahead[at] * size)
         if answered and not bursting:

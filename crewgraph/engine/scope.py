@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
-from crewgraph.engine.history import Step
+from crewgraph.engine.history import Pending, Step
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.typed import Codec, digest
 from crewgraph.engine.values import Value
@@ -207,7 +207,7 @@ class Scope:
         """Open a pause, and return the exception that unwinds to it. `rejecting` says why an answer was no good."""
         run = self.run
         if rejecting is not None:
-            run.rejections.append(f"the answer to {id} was not accepted: {rejecting}")
+            run.rejections[id] = f"the answer to {id} was not accepted: {rejecting}"
         if id not in run.open:
             run.open[id] = []
             asked = self.stored({"kind": kind, "question": question, **details})
@@ -235,11 +235,18 @@ class Scope:
             if not scopes:
                 del self.run.open[id]
 
+    def pauses(self) -> list[Pending]:
+        """Those that are open at and below this step, and not yet answered."""
+        waiting = self.run.history.pending
+        return [waiting[id] for id in self._open_ids() if id in waiting]
+
+    def _open_ids(self) -> list[str]:
+        return [id for id, scopes in self.run.open.items() if all(self in scope.lineage() for scope in scopes)]
+
     def withdraw(self) -> None:
         """Close the pauses at and below this step, whose work has been called off."""
-        for id, scopes in list(self.run.open.items()):
-            if all(self in scope.lineage() for scope in scopes):
-                del self.run.open[id]
+        for id in self._open_ids():
+            del self.run.open[id]
         self.hold(-self.open)
 
     # Events

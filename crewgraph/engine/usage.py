@@ -35,6 +35,11 @@ class Budget:
         return {name: limit for name in LIMITS if (limit := getattr(self, name)) is not None}
 
 
+def check_budget(budget: object) -> None:
+    if not isinstance(budget, Budget | None):
+        raise UsageError(f"budget={budget!r} must be a Budget, such as Budget(usd=1).")
+
+
 @dataclass(slots=True)
 class Usage:
     """Totals over model and tool calls. Cached tokens are part of the input, and reasoning of the output."""

@@ -24,13 +24,13 @@ _TEST = '''"""Replays the model replies of a stored run. Tools run for real."""
 from math import inf, nan  # noqa: F401
 
 from crewgraph.specs import load
-from crewgraph.testing import Call, ScriptedModel, using  # noqa: F401
+from crewgraph.testing import Call, ScriptedModel, using_models  # noqa: F401
 
 SCRIPTS = {scripts}
 
 
 def test_replay():
-    with using({{agent: ScriptedModel(script) for agent, script in SCRIPTS.items()}}):
+    with using_models({{agent: ScriptedModel(script) for agent, script in SCRIPTS.items()}}):
         result = load({source!r}).run({input!r}, store=":memory:")
     assert result.to_dict()["output"] == {expected!r}
 '''

@@ -19,7 +19,7 @@ from crewgraph.formats.text import json_lines, read_text
 from crewgraph.formats.yaml_file import YamlFile
 
 _STARTERS = Path(__file__).with_name("starters")
-_OWN = ("input", "name", "tags", "weight", "context", "reference", "judge", "written_by")
+_OWN = ("input", "name", "tags", "weight", "context", "reference", "judge", "written_by", "approve")
 _REMARKS = ("id", "note", "notes", "comment", "comments", "description")
 _TEXT = ("expected", "contains", "icontains", "not_contains", "regex", "prefix", "suffix", "canary", "name")
 
@@ -30,6 +30,7 @@ class Case:
     Args:
         context: What judges take as the source material. By default, the results of the run's tools.
         reference: A good answer, for judges to compare with. Unlike `expected`, it need not be matched exactly.
+        approve: Waive approvals, so that gated tools run. Otherwise a case that pauses fails.
         judge: Rubrics, by name or as sentences.
         check: Functions of a `Trial` that give True to pass, or else False or what is wrong.
     """
@@ -46,6 +47,7 @@ class Case:
         judge: Any = (),
         check: Callable[..., Any] | Iterable[Callable[..., Any]] = (),
         written_by: str | None = None,
+        approve: Any = False,
         **wanted: Any,
     ) -> None:
         self.input, self.name, self.written_by = input, as_text(input)[:80] if name is None else str(name), written_by
@@ -55,8 +57,9 @@ class Case:
         )
         self.functions = [check] if callable(check) else list(check)
         self.checks: dict[str, checks.Check] = {}
-        key = "weight"
+        key = "approve"
         try:
+            self.approve, key = checks.truth(approve), "weight"
             self.weight, self.tags = checks.number(weight), checks.names(tags) if tags else []
             key, listed = "judge", checks.names(judge) if judge else []
             self.rubrics = listed if all(" " not in it for it in listed) else checks.texts(judge)
@@ -81,7 +84,7 @@ def load_cases(source: str | os.PathLike[str], **shared: Any) -> list[Case]:
     if str(source).startswith("starter:") and not (path := _STARTERS / f"{str(source)[8:]}.yaml").exists():
         raise UsageError(f"the starter suites are {', '.join(sorted(it.stem for it in _STARTERS.iterdir()))}.")
     cases, faults = [], []
-    for where, given in _entries(path):
+    for where, given in _entries(path, shared):
         try:
             cases.append(case_from(given, shared))
         except UsageError as error:
@@ -104,10 +107,23 @@ def case_from(given: Any, shared: Mapping[str, Any]) -> Case:
     if "input" not in keys:
         close = nearest("input", keys)
         raise UsageError(f"it has no `input`.{f' Is {close!r} meant to be it?' if close else ''}")
-    if isinstance(keys.get("check"), str):
-        raise UsageError("check takes Python functions, which only Python can give.")
+    if (
+        "self" in keys
+        or "self" in shared
+        or not all(
+            map(callable, keys.get("check") or ())
+            if isinstance(keys.get("check", []), list)
+            else [callable(keys["check"])]
+        )
+    ):
+        raise UsageError("there is no check called self, and `check` takes only Python functions.")
     own = {key: value for key, value in keys.items() if key not in _REMARKS}
-    return Case(**{"name": keys.get("id"), **shared, **own})
+    case = Case(**{"name": keys.get("id"), **shared, **own})
+    if both := {key: shared[key] for key in own.keys() & shared.keys() & {"judge", *checks.BUILDERS}}:
+        extra = Case(None, **both)
+        case.checks |= {f"{name} (for all)": check for name, check in extra.checks.items()}
+        case.rubrics = list(dict.fromkeys(case.rubrics + extra.rubrics))
+    return case
 
 
 def _key(name: Any) -> str:
@@ -116,7 +132,7 @@ def _key(name: Any) -> str:
     return {"expected_output": "expected", "tag": "tags"}.get(word, word) + dot + rest
 
 
-def _entries(path: Path) -> Iterator[tuple[str, Any]]:
+def _entries(path: Path, shared: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         yield from ((f"line {line}", given) for line, given in json_lines(path))
@@ -128,11 +144,11 @@ def _entries(path: Path) -> Iterator[tuple[str, Any]]:
             raise UsageError(f"{path} is not JSON: {error}. For one case a line, name the file .jsonl.") from None
         outer = {_key(key): value for key, value in data.items()} if isinstance(data, dict) else {}
         listed, top = (outer.pop("cases"), ["cases"]) if "cases" in outer else (data, [])
-        defaults = {key: value for key, value in outer.items() if key != "name"} if top else {}
+        shared |= {key: value for key, value in outer.items() if top and key not in ("name", *_REMARKS, *shared)}
         for at, given in enumerate(listed if isinstance(listed, list) else [listed] * bool(listed)):
             yield (
                 file.where([*top, at]) if file else f"case {at + 1}",
-                defaults | given if isinstance(given, dict) else given,
+                given,
             )
     elif suffix in (".csv", ".tsv", ".txt"):
         yield from _rows(path)
@@ -149,6 +165,7 @@ def _rows(path: Path) -> Iterator[tuple[str, Any]]:
         raise UsageError(f"{path} has two columns called {name}. Rename or remove one.")
     known = [*_OWN, *_REMARKS, *checks.BUILDERS]
     others = [it for it in header if it and not it.startswith("input.") and not nearest(it, known, 0.8)]
+    others = [it for it in others if not {*it.split("_")} & {"answer", "output", *checks.BUILDERS}]
     if others and {"judge", *checks.BUILDERS} & {*header}:  # with no check, one of them was probably meant as one
         log.warning("%s: the columns %s are not checks, and are ignored.", path.name, others)
     else:

@@ -29,7 +29,7 @@ def number(value: Any) -> float:
     text = str(value).strip()
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{text} could be two different numbers. Write it without the comma")
-    if not re.fullmatch(r"\d*[.,]?\d+(e[-+]?\d+)?", text, re.IGNORECASE):
+    if not re.fullmatch(r"\d*[.,]?\d+(e-\d+)?", text, re.IGNORECASE):
         raise ValueError(f"{text!r} is not a number of zero or more")
     return float(text.replace(",", "."))
 
@@ -232,7 +232,8 @@ def _switch(check: Check) -> Callable[[Any], Check | None]:
 
 
 for _name, _check in {
-    "json": _guarding(guards.format("json"), _code),
+    "json": _guarding(guards.matches("json"), _code),
+    "completes": lambda trial: None,
     "python": _python,
     "sql": _sql,
     "url": _url,
@@ -241,4 +242,4 @@ for _name, _check in {
     "no_secrets": _guarding(guards.secrets()),
 }.items():
     BUILDERS[_name] = _switch(_check)
-BUILDERS["schema"] = lambda value: _guarding(guards.format(_mapping(value)), _code)
+BUILDERS["schema"] = lambda value: _guarding(guards.matches(_mapping(value)), _code)

@@ -24,7 +24,8 @@ def why(case: dict[str, Any]) -> str:
     """What went wrong in the first trial that failed."""
     trial = next((trial for trial in case["trials"] if not trial["passed"]), None)
     said = trial and [trial["error"], *(f"{name}: {problem}" for name, problem in trial["problems"].items())]
-    return "; ".join(filter(None, said or ()))
+    gave = [f"it gave {trial['output']!r:.100}"] if trial and trial["problems"] else []
+    return "; ".join(filter(None, [*(said or ()), *gave]))
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Report:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
-        if (data := _json_object(Path(path))).get("format") != 1:
+        if (data := _json_object(Path(path))).get("format") != 1 or {"node", "run_id", "cases", "usage"} - data.keys():
             raise UsageError(f"{path} is not a report that this version can read. Save one with -o FILE.json.")
         return cls(data["node"], data["run_id"], data["cases"], data["usage"])
 

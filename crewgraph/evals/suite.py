@@ -13,7 +13,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from crewgraph.checkpoints.encoding import dumps
-from crewgraph.engine.context import as_node
+from crewgraph.engine.context import Context, as_node
+from crewgraph.engine.middleware import Middleware, Next
 from crewgraph.engine.node import Node
 from crewgraph.engine.result import Result
 from crewgraph.engine.run import Pause
@@ -27,6 +28,11 @@ from crewgraph.evals.cases import Case, case_from, load_cases
 from crewgraph.evals.results import Report
 from crewgraph.evals.trial import Trial
 from crewgraph.models import Model
+
+
+class _Approving(Middleware):
+    async def tool(self, ctx: Context, call: Any, next: Next) -> Any:
+        return await next(call.replace(approval=False))
 
 
 class Suite(Node):
@@ -85,6 +91,10 @@ class Suite(Node):
         try:
             if faults := self.subject.all_faults(given):
                 raise StepFailed(" ".join(faults))
+            if not (case.checks or case.functions or case.rubrics):
+                raise StepFailed("it has no check. If it only has to finish, give it `completes: true`.")
+            if case.approve:
+                work.hand_down(chain=work.inherited.chain.plus([_Approving()]))
             trial.output = (await self.subject.enter(work, given)).plain
             problems |= {name: problem for name, check in case.checks.items() if (problem := check(trial))}
             for function in case.functions:
@@ -99,10 +109,9 @@ class Suite(Node):
                 if grade.score < judging.PASS:
                     problems[name] = f"{grade.score} of 5: {grade.reason}"
         except Pause:
-            own = [id for id, askers in scope.run.open.items() if scope in askers[0].lineage()]
-            if not own:  # it is the suite's budget
+            if not (own := scope.pauses()):  # it is the suite's budget
                 raise
-            error = f"it paused: {scope.run.history.pending[own[0]].question}"
+            error = f"it paused: {own[0].question}"
             scope.withdraw()
         except Exception as failure:
             if scope.run.dry or (stops_run(failure) and not isinstance(failure, InvalidGraph)):

@@ -25,7 +25,7 @@ _JSON = re.compile(r"true|false|-?(0|[1-9]\d{0,99})(\.\d+)?(e[-+]?\d+)?")
 
 
 class YamlFile:
-    """Under a key in `text_keys`, every scalar but null is text."""
+    """A scalar stays text under one of `text_keys`, at the top or in a list of entries."""
 
     def __init__(self, path: Path, text: str | None = None, *, text_keys: Collection[str] = ()) -> None:
         self.path, self._text_keys = path, frozenset(text_keys)
@@ -67,8 +67,9 @@ class YamlFile:
             return self._mapping(node, place)
         if node.tag.endswith(":null"):
             return None
+        in_entry = len(place) == 1 or (len(place) in (2, 3) and isinstance(place[-2], int))
         typed = (
-            self._text_keys.isdisjoint(place)
+            not (in_entry and place[-1] in self._text_keys)
             and getattr(node, "style", None) is None
             and _JSON.fullmatch(node.value.lower())
         )

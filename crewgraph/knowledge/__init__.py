@@ -3,9 +3,9 @@
 from crewgraph.errors import needs_extra
 
 with needs_extra("knowledge and memory", "knowledge"):
-    from crewgraph.knowledge.base import Added, Hit, Knowledge
+    from crewgraph.knowledge.base import Changes, Hit, Knowledge
     from crewgraph.knowledge.embedding import Embedder
     from crewgraph.knowledge.memory import Memory
     from crewgraph.knowledge.semantic_cache import SemanticCache
 
-__all__ = ["Added", "Embedder", "Hit", "Knowledge", "Memory", "SemanticCache"]
+__all__ = ["Changes", "Embedder", "Hit", "Knowledge", "Memory", "SemanticCache"]

@@ -19,7 +19,7 @@ from crewgraph.engine.run import log
 from crewgraph.engine.sources import number_for
 from crewgraph.engine.usage import Budget
 from crewgraph.engine.views import run_sync
-from crewgraph.errors import CrewgraphError, InvalidValue, RunFailed, RunUnfinished, UsageError, describe
+from crewgraph.errors import CrewgraphError, InvalidGraph, InvalidValue, RunFailed, RunUnfinished, UsageError, describe
 from crewgraph.formats.documents import BINARY, read_document
 from crewgraph.knowledge import chunking as cutting
 from crewgraph.knowledge.embedding import DEFAULT, Embedder, rerank
@@ -30,7 +30,7 @@ from crewgraph.nodes.agent import Agent
 from crewgraph.nodes.function import node
 from crewgraph.nodes.tool import Tool, tool
 
-__all__ = ["Added", "Hit", "Knowledge"]
+__all__ = ["Changes", "Hit", "Knowledge"]
 
 _READ = {*BINARY, ".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".xhtml", ".csv", ".tsv"}
 _BATCH = 256
@@ -38,7 +38,7 @@ _BATCH = 256
 
 
 @dataclass
-class Added:
+class Changes:
     """What `add` did, as lists of files."""
 
     added: list[str] = field(default_factory=list)
@@ -83,12 +83,12 @@ class Knowledge:
 
     def add(
         self, source: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None, budget: Budget | None = None
-    ) -> Added:
+    ) -> Changes:
         """Bring the index up to date with a file or folder. `budget` caps what embedders and models spend on it."""
         if budget is None and self._writer is None:
             return run_sync(self.aadd(source, metadata=metadata))
 
-        async def indexing(ctx: Context) -> Added:
+        async def indexing(ctx: Context) -> Changes:
             return await self.aadd(source, metadata=metadata, ctx=ctx)
 
         try:
@@ -97,16 +97,16 @@ class Knowledge:
             raise failure.__cause__ or failure from None
         if result.pending:
             raise RunUnfinished(f"indexing has used its budget ({result.usage}). Add again to go on from there.")
-        added: Added = result.output
+        added: Changes = result.output
         return added
 
     async def aadd(
         self, source: str | os.PathLike[str], *, metadata: Mapping[str, Any] | None = None, ctx: Context | None = None
-    ) -> Added:
+    ) -> Changes:
         """Inside a run, pass `ctx`, and the run is charged."""
         if self._writer is not None and ctx is None:
             return await asyncio.to_thread(self.add, source, metadata=metadata)
-        top, report, known = Path(source).expanduser().resolve(), Added(), await self._index.stamps("")
+        top, report, known = Path(source).expanduser().resolve(), Changes(), await self._index.stamps("")
         gone = {name for name in known if name == str(top) or name.startswith(os.path.join(top, ""))}
         if not (top.exists() or gone):
             raise UsageError(f"there is no file or folder {source}.")
@@ -134,6 +134,7 @@ class Knowledge:
                 print(f"Indexing: {done + 1:,} of {len(files):,} files", file=sys.stderr)
         # What a file that can no longer be read once said may be untrue by now.
         gone -= {*report.added, *report.updated, *report.unchanged}
+        gone -= {name for name in report.skipped if not os.path.islink(name)}  # it was once added by name
         await self._index.put("", [], sorted(gone))
         report.removed = sorted(gone - report.failed.keys())
         for name, problem in report.failed.items():
@@ -178,14 +179,16 @@ class Knowledge:
 
         async def search_knowledge(ctx: Context, query: str) -> str:
             """Search the documents. Cite each passage that you rely on by its number, as in [1]."""
-            hits = await self.asearch(query, k, where(ctx) if callable(where) else where, ctx=ctx)
+            if not (wanted := where(ctx) if callable(where) else where) and callable(where):
+                raise InvalidGraph(name, ["its where= gave no filter, which would show every document."])
+            hits = await self.asearch(query, k, wanted, ctx=ctx)
             shown = (f"[{number_for(ctx._scope, it.source, it.text)}] {Path(it.source).name}\n{it.text}" for it in hits)
             return "\n\n".join(shown) or "Nothing was found."
 
         return tool(search_knowledge, name=name, read_only=True)
 
 
-def _files(top: Path, report: Added) -> Iterator[Path]:
+def _files(top: Path, report: Changes) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
         report.failed[str(error.filename)] = describe(error)
 

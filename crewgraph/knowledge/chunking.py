@@ -26,8 +26,10 @@ def by_structure(text: str, size: int) -> Chunks:
         while headings and headings[-1][0] <= start:
             _, level, title = headings.pop()
             above = {depth: name for depth, name in above.items() if depth < level} | {level: title[:200]}
-        if not re.fullmatch(r"#{1,6} .*", chunk) or (not chunks and start + len(chunk) >= len(text.rstrip())):
-            chunks.append((chunk, " > ".join(above.values())))
+        context = " > ".join(above.values())
+        if chunks and (lone := re.fullmatch(r"#{1,6} +(.*)", chunks[-1][0])) and lone[1] in context:
+            chunks.pop()  # a lone heading, which this chunk's context has
+        chunks.append((chunk, context))
     return chunks
 
 

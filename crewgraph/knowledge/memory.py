@@ -108,12 +108,13 @@ class Memory(Scoped):
         params = {name: it for name, it in request.params.items() if request.tools or name != "response_format"}
         return await next(request.replace(tools=[*request.tools, *self.tools], params=params))
 
-    def facts(self, scope: str) -> dict[str, str]:
+    def facts(self, scope: str | int) -> dict[str, str]:
         """All that is remembered for a user or project, by id."""
-        return run_sync(self._index.stamps(ascii(scope)))
+        return run_sync(self._index.stamps(ascii(str(scope))))
 
-    def erase(self, scope: str) -> None:
-        run_sync(self._index.put(ascii(scope), [], list(self.facts(scope))))
+    def erase(self, scope: str | int) -> None:
+        """Forget all of it."""
+        run_sync(self._index.put(ascii(str(scope)), [], list(self.facts(scope))))
 
     async def _keep(self, ctx: Context, fact: str, entities: Iterable[str], importance: int, days: float | None) -> str:
         if not 0 < len(fact := " ".join(sendable(fact).replace("\0", "").split())) <= MAX_FACT:

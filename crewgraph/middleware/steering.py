@@ -41,7 +41,7 @@ class StopCheck(Middleware):
             given = reply.text
         verdict = await ctx.call(self._check, given)
         if not isinstance(verdict, Verdict):
-            verdict = Verdict(**verdict) if isinstance(verdict, dict) else Verdict(verdict in (True, None), verdict)
+            verdict = Verdict(**verdict) if isinstance(verdict, dict) else Verdict(verdict is True, verdict)
         if verdict.done:
             return reply
         feedback = verdict.feedback or "the task is not finished."

@@ -49,6 +49,10 @@ class Model(Frozen):
     ) -> None:
         if not isinstance(name, str) or not name.strip():
             raise UsageError(f"a model is a name such as 'openai/gpt-5.5', or a Model, but got {name!r}.")
+        if "://" in name:
+            raise UsageError("a model's name is not a URL. Write Model(NAME, base_url=URL), or set OPENAI_BASE_URL.")
+        if not isinstance(api_key, str | None):
+            raise UsageError("api_key must be text. To choose it for each run, replace the model in a middleware.")
         if base_url is not None and not base_url.startswith(("http://", "https://")):
             raise UsageError("base_url must start with http:// or https://, as in 'http://localhost:8000/v1'.")
         if not isinstance(price, Price | None):

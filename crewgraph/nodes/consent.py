@@ -6,6 +6,7 @@ import asyncio
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.engine.answers import reason_in
 from crewgraph.engine.run import Pause
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import digest
@@ -37,8 +38,9 @@ class Consent:
     async def obtain(self, at: Scope, call: ToolCall, arguments: dict[str, Any]) -> Value | None:
         """Return if the call may be made, or return the result that a person gave in its place."""
         tool, step = self._tool, at.step
-        if self._answer is False:
-            raise ToolError(f"{tool.name} was not run: {DENIED}")
+        if self._answer is False or isinstance(self._answer, str):
+            said = f" (they said: {reason_in(self._answer)})" * bool(self._answer)
+            raise ToolError(f"{tool.name} was not run{said}: {DENIED}")
         if self._answer is None and step.status != "running":
             if tool.unsafe and any(tool.name in scope.step.effects for scope in at.lineage()):
                 raise self._ask(call.arguments, " It already ran here before, in work that is being done again.")
@@ -48,7 +50,7 @@ class Consent:
                 raise ToolError(f"{tool.name} was not run: its approval predicate raised {describe(error)}") from error
             if wanted or self._asked_before():
                 raise self._ask(call.arguments, "")
-        if self._scope.held_back:
+        if any(scope.held_back for scope in at.lineage()):
             raise Pause
         if step.status == "running" or "ran" in step.notes:
             if not (tool.unsafe and step.info.get("unsafe")):
@@ -112,7 +114,7 @@ class Consent:
         return scope.pause(
             self._id(),
             "approval",
-            f"May {name} run?{remark}",
+            f"Allow this call to {name}?{remark}",
             tool=name,
             arguments=_shown(arguments),
             rejecting=rejecting,

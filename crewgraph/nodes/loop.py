@@ -86,7 +86,8 @@ class Loop(Node):
             unchanged = unchanged + 1 if "previous" in last and last["previous"].digest == output.digest else 0
             if unchanged >= MAX_UNCHANGED and "round" not in self.until.inputs:
                 raise StepFailed(
-                    f"{self} has stalled: rounds {number - unchanged} to {number} gave the same output, with no change."
+                    f"{self} has stalled: rounds {number - unchanged} to {number} gave the same output, "
+                    "with no change. If it is meant to poll, give `until` a parameter called round."
                 )
             last = now
         remark = f" The last feedback was: {as_text(last['feedback'].plain)[:500]}" if "feedback" in last else ""

@@ -65,6 +65,8 @@ class _OrPlain(Codec):
 
 class Tool(Function):
     kind = "tool"
+    remote = False
+    """Whether its arguments go to another program, even if it only reads."""
     root: Path | None = None
     """The folder that its `path` argument is relative to, which permission rules need to know."""
 

@@ -159,7 +159,7 @@ class Turns:
                     await schedule(turn, len(batch), lambda at: run(batch[at]))  # noqa: B023
             except Pause:  # so that a person sees all the approvals of a turn at once
                 for at in range(batch[-1] + 1, len(calls)) if not turn.run.dry else ():
-                    if (later := self.tools.get(calls[at].name)) and not later.read_only:
+                    if (later := self.tools.get(calls[at].name)) and (later.approval or not later.read_only):
                         scopes[at].held_back = True
                         with contextlib.suppress(Pause):
                             await run(at)

@@ -13,7 +13,7 @@ from crewgraph.errors import UsageError, suggest
 from crewgraph.models import Model
 from crewgraph.nodes.agent import Agent
 
-__all__ = ["Check", "format", "injection", "judge", "length", "personal_data", "secrets", "topics"]
+__all__ = ["Check", "injection", "judge", "matches", "max_length", "personal_data", "secrets", "topics"]
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,16 @@ _SECRETS = {
     "API key": r"(?:\b|(?<=\\n))(?:sk-[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
     r"|glpat-[\w-]{20,}|xox[abcdprs]-[\w-]{10,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}|hf_[A-Za-z0-9]{30,}|npm_\w{36})",
     "token": r"(?<![\w-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]{8,}|(?<=Bearer )[\w.~+/=-]{20,}",
-    "password": r"(?:://[^\s/:@]{1,64}:(?P<it>[^\s/@\[]{3,128})@)",
-    "secret": r"(?i)(?:password|passwd|secret|api[_-]?key|access[_-]?key|token)(?:\\?[\"'])? ?[=:] ?(?:\\?[\"'])?"
-    r"(?P<it>(?=[\w+/!@#%^&*=-]{0,200}\d)[\w+/!@#%^&*=-]{8,})",
+    "password": r"://[^\s/:@]{0,64}:(?P<it>[^\s/@\[]{3,128})@",
+    # A value with a digit in it, or a long one that is not code such as os.environ["X"].
+    "secret": r"(?i)(?:password|passwd|secret|api[_-]?key|access[_-]?key|token)(?:[_-]?key)?"
+    r"(?:\\?[\"'])?[ \t]{0,20}[=:]"
+    r"[ \t]{0,20}(?:\\?[\"'])?(?P<it>(?=[\w+/!@#$%^&*=-]{0,200}\d)[\w+/!@#$%^&*=-]{8,}|[a-z]{16,}(?![\w.(\[]))",
 }
 _PERSONAL = {
     "email": r"(?:(?<=\\n)|(?<![\w.+\\-]))[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})*\.[A-Za-z]{2,}",
     "iban": r"\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]{4}){2,7}(?: ?[A-Z0-9]{1,3})?\b",
-    "card": r"(?<![\w.-])[2-6]\d{3}(?:[ -]?\d){9,15}(?![\w-])",
+    "card": r"(?<![\w.-])[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})(?![\w-])",
     "ssn": r"(?<![\w-])\d{3}-\d{2}-\d{4}(?![\w-])",
     "phone": r"(?<![\w+])\+\d{1,3}(?:[ .()-]{0,2}\d){7,12}\b|(?<![\w.-])(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}\b",
 }
@@ -121,12 +123,12 @@ def injection() -> Check:
     return Check(find, lambda text: "[withheld: a likely prompt injection]" if find(text) else text)
 
 
-def length(most: int) -> Check:
+def max_length(most: int) -> Check:
     """Over so many characters."""
     return Check(lambda text: f"it is over {most:,} characters" if len(text) > most else None, lambda text: text[:most])
 
 
-def format(form: str | Mapping[str, Any]) -> Check:
+def matches(form: str | Mapping[str, Any]) -> Check:
     """Text that is not `"json"`, does not fit a JSON Schema, or does not match a regular expression."""
 
     def find(text: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from crewgraph.engine.context import Context
 from crewgraph.engine.middleware import Middleware, Next
 from crewgraph.engine.node import NodeCall
 from crewgraph.engine.run import log
-from crewgraph.engine.values import Attachment
+from crewgraph.engine.values import attachments_in
 from crewgraph.errors import Blocked, ModelError, ModelUnavailable, ToolError, UsageError, suggest
 from crewgraph.models import Reply, Request
 from crewgraph.nodes.agent import Agent
@@ -41,7 +42,7 @@ class Guard(Middleware):
             if word not in known:
                 raise UsageError(f"{word!r} is not one of {', '.join(known)}.{suggest(str(word), known)}")
         if not checks or (action == "rewrite" and not all(check.rewrite for check in self._checks)):
-            raise UsageError("a Guard needs checks, and to rewrite, checks that can: not format, judge or a function.")
+            raise UsageError("a Guard needs checks, and to rewrite, checks that can: not matches, judge or a function.")
         self._rewrites = self._places if action == "rewrite" else set()
         self.redacts = "input" in self._rewrites  # an input is recorded by the run and the tasks that it came from
 
@@ -55,6 +56,9 @@ class Guard(Middleware):
         if node.kind not in ("agent", "function"):
             return await next(call)
         given = await self._screen(ctx, "input", call.input, Blocked, f"the input of {node}")
+        if isinstance(node, Agent) and (earlier := ctx._scope.inherited.conversation) and not self._rewrites:
+            sent = ctx._scope.run.history.root.note("run:header")["conversation"]  # by a caller, unlike a session's
+            await self._screen(ctx, "input", earlier if sent else None, Blocked, f"the conversation of {node}")
         spoken = isinstance(node, Agent) and not any(tool.terminal for tool in node.tools)
         if "output" in self._rewrites:
             ctx.before_recording(self._cleaned)
@@ -69,9 +73,9 @@ class Guard(Middleware):
                 return reply
             message = reply["message"]
             if "output" in self._rewrites and message.get("content"):
-                message["content"] = self.redact(message["content"])
+                message["content"] = self._cleaned_json(message["content"])
             for call in message.get("tool_calls", ()) if "arguments" in self._rewrites else ():
-                call["function"]["arguments"] = self.redact(call["function"]["arguments"])
+                call["function"]["arguments"] = self._cleaned_json(call["function"]["arguments"])
             return reply
 
         if self._action != "warn" and ("output" in self._places or "arguments" in self._rewrites):
@@ -83,8 +87,8 @@ class Guard(Middleware):
 
     async def tool(self, ctx: Context, call: ToolCall, next: Next) -> Any:
         arguments = await self._screen(ctx, "arguments", call.arguments, ToolError, f"the call of {call.name}")
-        if "results" in self._rewrites:
-            ctx.before_recording(self._cleaned)
+        if "results" in self._places and self._action != "warn":
+            ctx.before_recording(self._cleaned if self._rewrites else lambda result: result)
         subject = f"{call.name} ran, but its result"
         try:
             result = await next(call.replace(arguments=arguments))
@@ -107,23 +111,31 @@ class Guard(Middleware):
         return value
 
     def _cleaned(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.redact(value)
-        if isinstance(value, int | float | Attachment | None):
+        if attachments_in(value):
             return value
-        if isinstance(value, dict):
-            return {key: self._cleaned(member) for key, member in value.items()}
-        if isinstance(value, list):
-            return [self._cleaned(item) for item in value]
         data = plain(value, lossy=True)
-        return value if (cleaned := self._cleaned(data)) == data else cleaned
+        if (cleaned := self._redacted(data)) == data:
+            return value
+        if isinstance(value, dict) and cleaned.keys() == value.keys():  # members that are clean keep their types
+            return {key: value[key] if cleaned[key] == data[key] else cleaned[key] for key in value}
+        return cleaned
+
+    def _cleaned_json(self, text: str) -> str:
+        try:
+            data = json.loads(text)
+        except (ValueError, RecursionError):
+            return self.redact(text)
+        return text if (cleaned := self._redacted(data)) == data else json.dumps(cleaned, ensure_ascii=False)
 
 
 def text_in(value: Any) -> str:
     def parts(data: Any) -> Iterator[str]:
-        if isinstance(data, dict | list):
-            for member in data.values() if isinstance(data, dict) else data:
-                yield from parts(member)
+        if isinstance(data, dict):
+            for key, member in data.items():
+                yield f"{key}: " + "\n".join(parts(member))
+        elif isinstance(data, list):
+            for item in data:
+                yield from parts(item)
         elif data is not None:
             yield str(data)
 

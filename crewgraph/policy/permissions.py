@@ -56,11 +56,12 @@ class Permissions(Middleware):
     def _verdict(self, tool: Tool, family: str, subject: Any) -> str | None:
         """`allow`, `ask`, None to leave it to the tool, or the reason for a denial."""
         wanted = suspects = [] if subject is None else [str(subject)]
-        unclear = False
+        unclear, vague = False, set[str]()
         if family == "Bash":
             script = shell_syntax.parse(wanted[0]) if wanted else shell_syntax.Script(plain=False, opaque=True)
             suspects = [*wanted, *script.commands, *script.suspects]
             wanted, unclear = script.commands if script.plain else [], script.opaque
+            vague = script.vague
 
         def covering(rules: list[Rule], also: str = "") -> list[Rule]:
             return [
@@ -83,7 +84,7 @@ class Permissions(Middleware):
             return "ask"
         if not allowed and self._mode == "strict":
             return "no rule allows it"
-        if unclear and (denying or asking):
+        if any(unclear or (rule.pattern or "").split()[:1] in ([it] for it in vague) for rule in denying + asking):
             return "ask"
         if allowed or (self._mode == "accept_edits" and family == "Edit"):
             return "allow"

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from crewgraph.errors import UsageError
+from crewgraph.errors import UsageError, nearest
 from crewgraph.nodes.delegation import folded
 from crewgraph.nodes.tool import Tool, ToolCall
 
@@ -28,7 +28,7 @@ _FAMILIES: dict[str, dict[str, str]] = {
 def touches(call: ToolCall) -> dict[str, Any]:
     """The call's families, each with its subject. Any other tool is its own family, with its first argument."""
     first = next(iter(call.tool.inputs or call.tool.parameters.get("properties") or [""]))
-    arguments = call.tool.signature.defaults | call.arguments
+    arguments = call.tool.signature.defaults | call.tool._checked(call.arguments)
     return {family: arguments.get(key) for family, key in _FAMILIES.get(call.name, {call.name: first}).items()}
 
 
@@ -42,6 +42,9 @@ class Rule:
             raise UsageError(
                 f"{text!r} is not a rule. Write a tool's name, or as in 'Bash(npm test*)' or 'Edit(src/**)'."
             )
+        families = {family for covered in _FAMILIES.values() for family in covered} | {"Write"}
+        if parts[1][0].isupper() and (close := nearest(parts[1], families, 0.75)) and folded(close) != folded(parts[1]):
+            raise UsageError(f"{text!r} is not a rule. Did you mean {close}? For a tool of that name, use lower case.")
         self.text, self._name = text, folded(parts[1])
         self.pattern = None if parts[2] in (None, "*") else parts[2].strip()
 
@@ -54,16 +57,21 @@ class Rule:
         pattern = self.pattern or "*"
         if family in ("Read", "Edit"):
             return _path_matches(pattern, subject, tool.root or Path.cwd(), widely)
-        if family == "WebFetch" and pattern.startswith("domain:"):
+        if family == "WebFetch":
             from yarl import URL
 
-            host = (URL(subject).raw_host or "").rstrip(".")
+            subject = str(url := URL(subject))
+        if family == "WebFetch" and pattern.startswith("domain:"):
+            host = (url.raw_host or "").rstrip(".")
             domain = pattern.removeprefix("domain:").strip().lower().removeprefix("*.").encode("idna").decode()
             return host == domain or host.endswith(f".{domain}")
         if family == "delegate":
             subject, pattern = folded(subject), folded(pattern)
         pattern = re.sub(r":\*$", " *", pattern) if family == "Bash" else pattern
-        wild = re.sub(r"\[(?!\*\])|\?", r"[\g<0>]", pattern)  # only * is special, and [*] is a star
+        program = pattern.partition(" ")[0]
+        if family == "Bash" and not widely and subject.partition(" ")[0].count("/") > program.count("/"):
+            return False  # pytest* is not to allow pytest/../anything
+        wild = re.sub(r"[\[?]", r"[\g<0>]", pattern)  # only * is special
         return fnmatch.fnmatchcase(subject, wild) or f"{subject} *" == pattern
 
 
@@ -71,9 +79,10 @@ def _path_matches(pattern: str, path: str, root: Path, widely: bool) -> bool:
     from wcmatch import glob
 
     pattern = os.path.expanduser(pattern).removeprefix("./").rstrip("/")
-    if "/" not in pattern and (widely or "*" in pattern):
+    if "/" not in pattern and "*" in pattern:
         pattern = f"**/{pattern}"
     places = [os.path.realpath(root / path), *([os.path.normpath(root / path)] if widely else [])]
-    names = [place if os.path.isabs(pattern) else Path(os.path.relpath(place, root)).as_posix() for place in places]
+    names = [*places, *(Path(os.path.relpath(place, root)).as_posix() for place in places)]
+    patterns = [f"**/{pattern.lstrip('/')}", pattern] if widely else [pattern]
     flags = glob.GLOBSTAR | glob.DOTGLOB | glob.BRACE | glob.IGNORECASE * widely
-    return any(glob.globmatch(name, [pattern, f"{pattern}/**"], flags=flags) for name in names)
+    return any(glob.globmatch(name, [*patterns, *(f"{it}/**" for it in patterns)], flags=flags) for name in names)

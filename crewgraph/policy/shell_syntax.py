@@ -17,7 +17,9 @@ MAX_LENGTH = 100_000
 _PLAIN = {"program", "list", "pipeline", "command", "command_name", "redirected_statement", "comment"}
 _LITERAL = {"word", "number", "raw_string", "string", "string_content", "concatenation"}
 _HARMLESS_REDIRECT = re.compile(r"[12]?>&[12]|[12&]?> ?/dev/null")
-_WRAPPERS = "sudo doas env nice nohup time timeout command builtin exec xargs find setsid stdbuf busybox watch ionice"
+_WRAPPERS = (
+    "sudo doas env nice nohup time timeout command builtin exec xargs find setsid stdbuf busybox watch ionice coproc"
+)
 _SHELLS = "sh bash dash zsh ksh eval source . su trap alias"
 
 
@@ -31,6 +33,8 @@ class Script:
     """Only literal commands, joined by pipes and lists. No substitution, variable or redirection."""
     opaque: bool = False
     """It may run a program that cannot be read off it."""
+    vague: set[str] = field(default_factory=set)
+    """Programs whose arguments are known only once the shell has expanded them."""
 
 
 @functools.cache
@@ -54,6 +58,7 @@ def parse(line: str, depth: int = 0) -> Script:
         node = stack.pop()
         if node.type == "file_redirect" and _HARMLESS_REDIRECT.fullmatch(_text(node)):
             continue
+        script.opaque |= node.type == "file_redirect" and len(node.children_by_field_name("destination")) > 1
         if node.type == "command":
             _add(script, node, depth)
         hidden = node.type in ("word", "string_content", "heredoc_body") and re.search(r"`|\$[({]", _text(node))
@@ -79,10 +84,13 @@ def _add(script: Script, command: tree_sitter.Node, depth: int) -> None:
         program, rest = os.path.basename(words[at]), words[at + 1 :]
         script.suspects.append(" ".join([program, *rest]))
         script.opaque |= bool(re.search(r"[$`]" if at else r"[$`*?\[{]", words[at]))
+        if any(re.search(r"[$`{*?\[]", _text(part)) and part.type != "raw_string" for part in parts[at + 1 :]):
+            script.vague.add(program)
         if program in _SHELLS.split() and (not at or program != "."):
             script.opaque = True
             for code in {*rest, " ".join(rest)}:
                 script.suspects += parse(code, depth + 1).suspects
+            return
 
 
 def _unquoted(word: str) -> str:

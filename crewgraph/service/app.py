@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastapi import FastAPI, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.responses import FileResponse
 from starlette.datastructures import Headers
 
-from crewgraph.service.core import Service
 from crewgraph.service.replies import refusal
 
 _HERE = Path(__file__).parent
@@ -25,10 +24,10 @@ _FILES = {
 _POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:; frame-ancestors 'none'; base-uri 'none'"
 
 
-def build(service: Service, api_key: str | None, hosts: Iterable[str]) -> FastAPI:
+def build(router: APIRouter, api_key: str | None, hosts: Iterable[str]) -> FastAPI:
     # FastAPI's own pages would load scripts from the internet.
     app = FastAPI(title="crewgraph", docs_url=None, redoc_url=None)
-    app.include_router(service.router())
+    app.include_router(router)
     for path, file in _FILES.items():
         app.router.add_route(path, _serving(file), include_in_schema=False)
     app.add_middleware(_Door, key=api_key, hosts={"localhost", "127.0.0.1", "::1", *(host.lower() for host in hosts)})

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from crewgraph.checkpoints.postgres import PostgresStore
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.crews.spreading import Part
+from crewgraph.engine.runs import info_of
 from crewgraph.errors import RunLocked, RunNotFound, StoreError, UsageError, needs_extra
 
 with needs_extra("a cluster", "temporal"):
@@ -144,7 +145,7 @@ class Cluster:
             while True:
                 with suppress(RunLocked):  # a dead owner's lease has yet to run out
                     try:
-                        info, _ = await self._service.store.read(run_id, 2**30)
+                        info = await info_of(self._service.store, run_id)
                     except RunNotFound:
                         return None
                     driver = self._service.driver(self._nodes[info.node], run_id)

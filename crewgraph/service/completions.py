@@ -43,7 +43,9 @@ async def complete(service: Service, chat: Chat, user: str | None) -> Response:
     node = service.node(chat.model)
     *earlier, last = [
         {
-            "role": said.role.replace("developer", "system"),
+            "role": "assistant"
+            if said.role == "assistant"
+            else "user",  # only the node's own instructions are the system's
             "content": said.content if isinstance(said.content, str) else "\n".join(it.text for it in said.content),
         }
         for said in chat.messages

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
 from crewgraph.checkpoints.store import QUEUED
@@ -23,7 +23,6 @@ from crewgraph.engine.usage import Budget
 from crewgraph.errors import (
     CrewgraphError,
     InvalidAnswer,
-    RunChanged,
     RunFailed,
     RunLocked,
     RunNotFound,
@@ -62,7 +61,9 @@ class Service:
         triggers: Schedules and webhooks.
         notify: Apprise URLs, which hear of finished, failed and waiting runs and of budget warnings.
         temporal: The address of a Temporal server. Runs then go to workers, and the store must be PostgreSQL.
-        budget_usd: A cap on each run.
+        budget_usd: A cap on each run, which no caller can raise.
+        on_change: What to do with an unfinished run whose crew has been edited. By default it fails, until it is
+            resumed with a choice.
     """
 
     store: Store
@@ -78,10 +79,14 @@ class Service:
         temporal: str | None = None,
         model: str | None = None,
         budget_usd: float | None = None,
+        on_change: Literal["rerun", "keep"] | None = None,
         max_running: int = 1000,
         max_queued: int = 10_000,
     ) -> None:
-        triggers = list(triggers)
+        if max_running < 1 or max_queued < 0:
+            raise UsageError("max_running must be 1 or more, and max_queued 0 or more.")
+        triggers, self._on_change = list(triggers), on_change
+        self._waiting: set[str] = set()
         self.schedules = {each.name: each for each in triggers if isinstance(each, Schedule)}
         self.webhooks = {each.name: each for each in triggers if isinstance(each, Webhook)}
         listed = dict.fromkeys([*map(as_node, nodes), *(each.node for each in triggers)])
@@ -101,20 +106,26 @@ class Service:
         self._accepted = 0
         self._closing = False
 
-    def app(self, *, api_key: str | None = None, hosts: Iterable[str] = ()) -> FastAPI:
-        """The whole server. It answers to loopback names, and to `hosts`."""
+    def app(self, *, api_key: str | None = None, hosts: Iterable[str] = (), **access: Any) -> FastAPI:
+        """The whole server. It answers to loopback names, and to `hosts`. `access` is as for `router`."""
         with needs_extra("the server", "server"):
             from crewgraph.service.app import build
-        return build(self, api_key, hosts)
+        return build(self.router(**access), api_key, hosts)
 
-    def router(self, *, identify: Callable[..., Any] | None = None) -> APIRouter:
+    def router(
+        self,
+        *,
+        identify: Callable[..., Any] | None = None,
+        approver: Callable[[str, str | None], bool] = lambda user, owner: False,
+    ) -> APIRouter:
         """The routes alone, for `include_router`. Guarding them is then the application's job.
 
-        `identify` is a FastAPI dependency that names the user. Each user sees only their own runs and sessions.
+        `identify` is a FastAPI dependency that names the user. Each user sees only their own runs and sessions,
+        and answers only questions. `approver` says whether a user may see an owner's runs and settle all their pauses.
         """
         with needs_extra("the server", "server"):
             from crewgraph.service.routes import build
-        return build(self, identify)
+        return build(self, identify, approver)
 
     async def work(self) -> None:
         """Be one of a cluster's workers, until cancelled."""
@@ -132,9 +143,9 @@ class Service:
                 from crewgraph.service.cluster import Cluster
 
                 self._cluster = await Cluster.join(self, self._temporal)
-            await self._recover((QUEUED, "crashed"))
-            clocks = [] if self._cluster else [self._watch(), *(each.keep(self) for each in self.schedules.values())]
-            timers = list(map(asyncio.create_task, clocks))
+            await self._recover({QUEUED: "served", "crashed": "served"})
+            clocks = [each.keep(self) for each in self.schedules.values() if not self._cluster]
+            timers = list(map(asyncio.create_task, [self._watch(), *clocks]))
             try:
                 yield
             finally:
@@ -146,18 +157,19 @@ class Service:
                 await asyncio.gather(*timers, *self._tasks, return_exceptions=True)
                 await self.notices.finish()
 
-    async def _recover(self, statuses: Iterable[str]) -> None:
-        for status in statuses:
+    async def _recover(self, marks: Mapping[str, str]) -> None:
+        """Start the runs of each status that have that mark in their summary."""
+        for status, mark in marks.items():
             for info in reversed(await self.store.runs(status=status, limit=_EVERY)):
-                if info.summary.get("served") and info.node in self.nodes:
+                if info.summary.get(mark) and info.node in self.nodes and info.run_id not in self._waiting:
                     await self._start(info.node, info.run_id, info.summary.get("user"))
 
     async def _watch(self) -> None:
-        """Another server on the store may die, and a dead one's lease may outlast our start."""
+        """Another server on the store may die, and a run may be answered from outside any server."""
         while True:
-            await asyncio.sleep(5)
+            await asyncio.sleep(2)
             with suppress(StoreError):
-                await self._recover(["crashed"])
+                await self._recover({QUEUED: "unsent"} | ({} if self._cluster else {"crashed": "served"}))
 
     # Requests
 
@@ -186,15 +198,17 @@ class Service:
         driver.tags, driver.conversation = {"served": True, "user": user}, list(conversation)
         async with self._admitted():
             for _ in range(100):
+                if run_id is not None and await self._repeats(driver, input, user, same_input):
+                    return run_id, False
                 try:
-                    if run_id is not None and await self._repeats(driver, input, user, same_input):
-                        return run_id, False
                     if await driver.enqueue(self.store, only_new=True):
                         await self._start(name, driver.run_id, user)
                         return driver.run_id, True
                 except RunLocked:
                     if session:
-                        raise
+                        raise RunLocked(
+                            "this session has an unfinished run. Answer or cancel that one first."
+                        ) from None
                     await asyncio.sleep(0.02)  # the same request, twice at once
         raise RunLocked(f"run {run_id!r} is being started by another request. Try again.")
 
@@ -208,13 +222,18 @@ class Service:
         given = None if input is None else store_input(input, driver.node.chain)
         same = given == run.history.root.notes.get("run:input") or not same_input
         if not (same and run.info.node == driver.node.name and run.info.summary.get("user") == user):
-            raise RunChanged(driver.run_id, ["it was started with another node or input"])
+            raise RunLocked(f"the run id {driver.run_id!r} is taken. Choose another.")
         if run.info.status == QUEUED and self._cluster is not None:
             await self._start(run.info.node, driver.run_id, user)
         return True
 
-    async def resume(self, info: RunInfo, answers: Mapping[str, Any]) -> None:
-        options = RunOptions(run_id=info.run_id, answers=answers)
+    async def resume(self, info: RunInfo, answers: Mapping[str, Any], on_change: Any = None) -> None:
+        if self._usd is not None and any(
+            isinstance(it, Budget) and (it.usd or 0) > self._usd for it in answers.values()
+        ):
+            raise InvalidAnswer(f"this server caps each run at ${self._usd:g}.")
+        on_change = on_change or (None if info.status == "completed" else self._on_change)
+        options = RunOptions(run_id=info.run_id, answers=answers, on_change=on_change)
         driver = Driver(self.node(info.node), None, options, must_exist=True)
         driver.tags = {"served": True}
         async with self._admitted():
@@ -266,7 +285,9 @@ class Service:
             task.add_done_callback(self._tasks.discard)
 
     async def _in_turn(self, node: Node, run_id: str, user: str | None) -> None:
+        self._waiting.add(run_id)
         async with self._places:
+            self._waiting.discard(run_id)
             for _ in range(50):  # a request may hold it for a moment
                 try:
                     return None if self._closing else await self.drive(self.driver(node, run_id), user)
@@ -276,7 +297,7 @@ class Service:
                     return log.error("run %s: %s", run_id, error)
 
     def driver(self, node: Node, run_id: str) -> Driver:
-        return Driver(node, None, RunOptions(run_id=run_id), must_exist=True)
+        return Driver(node, None, RunOptions(run_id=run_id, on_change=self._on_change), must_exist=True)
 
     async def drive(self, driver: Driver, user: str | None, part_of: str | None = None) -> None:
         """Raises only if the run is still to be done: it has another owner, or the store has failed."""

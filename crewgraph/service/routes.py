@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
@@ -39,7 +40,8 @@ class NewRun(Body):
 
 
 class Answers(Body):
-    answers: dict[str, Any] = Field({}, description="By the id of each pause.")
+    answers: dict[str, Any] = Field(default={}, description="By the id of each pause.")
+    on_change: Literal["rerun", "keep"] | None = None
 
 
 class Fork(Body):
@@ -47,16 +49,37 @@ class Fork(Body):
     run_id: RunId = None
 
 
-async def _nobody() -> None:
-    return None
+def _caller(identify: Callable[..., Any] | None) -> Callable[..., Any]:
+    async def anyone() -> None:
+        return None
+
+    async def named(user: Annotated[Any, Depends(identify)]) -> str:
+        if user is None or user == "":
+            raise HTTPException(401, "this request has no user.")
+        return str(user)
+
+    return named if identify else anyone
 
 
-def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
+def build(
+    service: Service, identify: Callable[..., Any] | None, approver: Callable[[str, str | None], bool]
+) -> APIRouter:
     router = APIRouter(route_class=Route, lifespan=service.running)
-    User = Annotated[str | None, Depends(identify or _nobody)]
+    User = Annotated[str | None, Depends(_caller(identify))]
+
+    def oversees(user: str | None, owner: str | None = None) -> bool:
+        return user is None or approver(user, owner)
 
     def visible(info: RunInfo, user: str | None) -> bool:
-        return info.status != SESSION and (identify is None or (user is not None and info.summary.get("user") == user))
+        owner = info.summary.get("user")
+        return info.status != SESSION and (owner == user or oversees(user, owner))
+
+    def unreserved(run_id: str | None) -> str | None:
+        if run_id and any(re.fullmatch(rf"{re.escape(name)}-\d{{8}}T\d{{6}}Z", run_id) for name in service.schedules):
+            raise HTTPException(422, "run ids of that form belong to a schedule. Choose another.")
+        if run_id and run_id.startswith(tuple(f"hook-{name}-" for name in service.webhooks)):
+            raise HTTPException(422, "run ids of that form belong to a webhook. Choose another.")
+        return run_id
 
     async def find(run_id: str, user: str | None) -> runs.StoredRun:
         if not visible((run := await runs.get(service.store, run_id)).info, user):
@@ -81,7 +104,9 @@ def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
     @router.post("/runs", status_code=202)
     async def start_run(body: NewRun, user: User) -> Response:
         """Answers as soon as the run is safely saved."""
-        run_id, new = await service.accept(body.node, body.input, body.run_id, user=user, session=body.session)
+        run_id, new = await service.accept(
+            body.node, body.input, unreserved(body.run_id), user=user, session=body.session
+        )
         return as_json({"run_id": run_id, "status": "queued"}, 202) if new else await get_run(run_id, user)
 
     @router.get("/runs")
@@ -110,8 +135,14 @@ def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
     @router.post("/runs/{run_id}/resume", status_code=202)
     async def resume_run(run_id: str, user: User, body: Answers | None = None) -> Response:
         """Answer some of a run's pauses, or with no answers go on with one that failed or was cancelled."""
-        run, given = await find(run_id, user), body.answers if body else {}
-        await service.resume(run.info, {id: _checked(it, run.history.pending.get(id)) for id, it in given.items()})
+        run, body = await find(run_id, user), body or Answers()
+        pauses = {id: run.history.pending.get(id) for id in body.answers}
+        plain_questions = not body.on_change and all(it is None or it.kind == "question" for it in pauses.values())
+        if not (plain_questions or oversees(user, run.info.summary.get("user"))):
+            raise HTTPException(403, "only an approver may settle that.")
+        await service.resume(
+            run.info, {id: _checked(body.answers[id], it) for id, it in pauses.items()}, body.on_change
+        )
         return as_json((await find(run_id, user)).to_dict(), 202)
 
     @router.post("/runs/{run_id}/cancel")
@@ -123,7 +154,7 @@ def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
     @router.post("/runs/{run_id}/fork", status_code=202)
     async def fork_run(run_id: str, body: Fork, user: User) -> Response:
         service.node((await find(run_id, user)).info.node)
-        new = await runs.get(service.store, await runs.fork(service.store, run_id, body.task, body.run_id))
+        new = await runs.get(service.store, await runs.fork(service.store, run_id, body.task, unreserved(body.run_id)))
         await service.resume(new.info, {})
         return as_json({"run_id": new.info.run_id, "status": "queued"}, 202)
 
@@ -145,14 +176,19 @@ def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
         from crewgraph.viz import html
 
         page = html.templates().get_template("run.html")
-        return HTMLResponse(await asyncio.to_thread(page.render, html.view(await find(run_id, user))))
+        return HTMLResponse(
+            await asyncio.to_thread(page.render, html.view(await find(run_id, user)) | {"served": True})
+        )
 
     @router.get("/schedules")
     async def schedules(user: User) -> Response:
+        if not oversees(user):
+            raise HTTPException(403, "only an approver may see or resume schedules.")
         return as_json({name: await each.state(service.store) for name, each in service.schedules.items()})
 
     @router.post("/schedules/{name}/resume")
     async def resume_schedule(name: str, user: User) -> Response:
+        await schedules(user)
         if name not in service.schedules:
             raise HTTPException(404, f"there is no such schedule. The schedules are {list(service.schedules)}.")
         await service.schedules[name].unpause(service.store)
@@ -170,7 +206,7 @@ def build(service: Service, identify: Callable[..., Any] | None) -> APIRouter:
             given = hook.input(body)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise HTTPException(422, f"the body is not the JSON that this webhook takes: {error!r}") from None
-        run_id, new = await service.accept(hook.node.name, given, f"{name}-{as_key(delivery)}", same_input=False)
+        run_id, new = await service.accept(hook.node.name, given, f"hook-{name}-{as_key(delivery)}", same_input=False)
         return as_json({"run_id": run_id, "status": "queued" if new else "repeated"}, 202 if new else 200)
 
     @router.get("/v1/models")

@@ -14,6 +14,7 @@ from crewgraph.checkpoints import Store
 from crewgraph.checkpoints.store import QUEUED, SESSION
 from crewgraph.engine.context import as_node
 from crewgraph.engine.run import log
+from crewgraph.engine.runs import info_of
 from crewgraph.engine.sessions import PREFIX
 from crewgraph.errors import CrewgraphError, RunLocked, RunNotFound, UsageError, needs_extra
 
@@ -73,7 +74,7 @@ class Schedule:
                     return
                 state["slot"], status = slot, None
                 with suppress(RunNotFound):
-                    status = state.get("run") and (await service.store.read(state["run"], 2**30))[0].status
+                    status = state.get("run") and (await info_of(service.store, state["run"])).status
                 if status in (QUEUED, "running", "crashed"):
                     return
                 failed = status == "failed" or state.pop("refused", False)

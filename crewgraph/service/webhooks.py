@@ -43,7 +43,7 @@ class Webhook:
         if "webhook-signature" not in headers:
             expected = f"sha256={hmac.new(secret, body, 'sha256').hexdigest()}"
             signed = hmac.compare_digest(expected.encode(), headers.get("x-hub-signature-256", "").encode())
-            return (headers.get("x-github-delivery") or hashlib.sha256(body).hexdigest()[:32]) if signed else None
+            return hashlib.sha256(body).hexdigest()[:32] if signed else None  # GitHub signs only the body, not its id
         id, stamp = headers.get("webhook-id"), headers.get("webhook-timestamp", "")
         key = base64.b64decode(secret[6:] + b"==") if secret.startswith(b"whsec_") else secret
         mark = b"v1," + base64.b64encode(hmac.digest(key, f"{id}.{stamp}.".encode() + body, "sha256"))

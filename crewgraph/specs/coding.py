@@ -12,11 +12,13 @@ from crewgraph import Agent, Middleware, Model, tool, toolkit
 from crewgraph.errors import ToolError, UsageError, suggest
 from crewgraph.formats.yaml_file import YamlFile
 from crewgraph.middleware import StopCheck
+from crewgraph.policy import shell_syntax
 from crewgraph.specs.registry import role
 
 _EDITS = ("write_file", "edit_file", "multi_edit")
 _TESTS = re.compile(
-    r"test|check|lint|build|spec|\b(make|tox|nox|mypy|ruff|tsc|python[\d.]*|node|ruby|cargo|go|sh|bash)\b|\./"
+    r"(?!git |cat |ls |echo |grep |rm )(\./|.*?(tests?|\b(check|lint|build|r?spec|make|tox|nox|mypy|ruff"
+    r"|tsc|python[\d.]*|node|ruby|cargo|go|sh|bash))\b)"
 )
 
 
@@ -76,7 +78,7 @@ class Project:
             folder=Path(__file__).parent,
             instructions="\n\n".join(filter(None, notes)),
             tools=[*own, toolkit.todo, toolkit.ask_user, *([load_skill] if skills else []), *tools],
-            middleware=[*middleware, StopCheck(lambda messages: untested(messages, test))],
+            middleware=[*middleware, StopCheck(lambda messages: tested(messages, test))],
         )
 
 
@@ -88,18 +90,20 @@ def _front_matter(path: Path, text: str) -> dict[str, Any]:
     return data if isinstance(data, dict) else {}
 
 
-def untested(messages: list[dict[str, Any]], test: str | None) -> str | None:
-    """What to tell an agent whose last edit has not been tested. A refusal to run the tests lets it stop."""
+def tested(messages: list[dict[str, Any]], test: str | None) -> str | bool:
+    """True, or what to tell an agent whose last edit is untested. A refusal to run the tests lets it stop."""
     calls = {call["id"]: call["function"] for message in messages for call in message.get("tool_calls", ())}
     for message in reversed(messages):
         if (call := calls.get(message.get("tool_call_id"))) is None:
             continue
         result = message["content"]
         if call["name"] in _EDITS and not result.startswith("Error: "):
-            return f"you have edited files since the last good test. Run {test or 'the tests'} with bash, and report."
+            return f"you have edited files since the last good test. Run {test or 'the tests'}, without a pipe."
         command = str(json.loads(call["arguments"]).get("command")) if call["name"] == "bash" else ""
-        if test in command if test else _TESTS.search(command):
+        commands = shell_syntax.parse(command).commands
+        decides = test and test in command and not re.search(r"[|;\n]|(?<![&>])&(?!&)", command.partition(test)[2])
+        if decides if test else any(map(_TESTS.match, commands)):
             refused = result.startswith("Error: bash was") and "denied" in result
             if refused or ("[exit code 0]" if test else "[exit code") in result:
                 break
-    return None
+    return True

@@ -24,6 +24,7 @@ from crewgraph.nodes.function import node
 from crewgraph.nodes.loop import Loop, Verdict
 from crewgraph.nodes.tool import Tool, tool
 from crewgraph.specs.code import find
+from crewgraph.toolkit.root import Root
 
 _HONOURED = {
     "agents": "role goal backstory llm tools allow_delegation max_rpm max_iter max_execution_time max_retry_limit",
@@ -134,9 +135,9 @@ async def _person(ctx: Context, output: Any) -> Verdict:
 
 
 def save(path: str, output: Any) -> str:
-    target = Path(path).resolve()
-    if not target.is_relative_to(Path.cwd().resolve()):
-        raise ToolError(f"the output_file {path} is outside the working folder. Give a path inside it.")
+    if ".." in Path(path).parts:
+        raise ToolError(f"the output_file {path} has .. in it. Give a path that stays in its folder.")
+    target = Root(".").find(path, writing=True)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(output.model_dump_json() if hasattr(output, "model_dump_json") else as_text(output), "utf-8")
     return path

@@ -95,6 +95,8 @@ async def _listing(store: Store, other: Store) -> None:
     _expect([info.run_id for info in await other.runs()], ["c", "b", "a"], "the listing, newest first")
     _expect([info.run_id for info in await other.runs(limit=1, offset=1)], ["b"], "a page of the listing")
     _expect([info.run_id for info in await other.runs(status="completed")], ["c", "a"], "a listing by status")
+    await store.release(await store.claim("b"), "crashed", {})
+    _expect([info.run_id for info in await other.runs(status="crashed")], ["b"], "a crashed run, once released")
     _expect([info.run_id for info in await other.runs(status=SESSION)], ["talk"], "the listing of sessions")
 
 

@@ -65,7 +65,7 @@ class ScriptedModel(Model):
 
 
 @contextmanager
-def using(models: Mapping[str, Model]) -> Iterator[None]:
+def using_models(models: Mapping[str, Model]) -> Iterator[None]:
     """In this block, the agents of these names use these models in the place of their own."""
     token = stand_ins.set({**stand_ins.get(), **models})
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from crewgraph.engine.context import Context
 from crewgraph.errors import ToolError, UsageError
@@ -22,6 +22,7 @@ def shell(
     *,
     timeout: float = 120,
     sandbox: bool = False,
+    readable: Iterable[str | os.PathLike[str]] = (),
     env: Mapping[str, str] | None = None,
 ) -> list[Tool]:
     """`bash` and `python`, which ask for approval, with `job_output` and `stop_job` for background commands.
@@ -29,17 +30,19 @@ def shell(
     Args:
         timeout: The most seconds that a command may take, unless it is in the background.
         sandbox: Run under bubblewrap: no network, and nothing writable but the root and a private /tmp.
+        readable: What the sandbox may see of your home folder, besides this Python and the folders on PATH.
         env: Variables to add to the few harmless ones that are passed on.
     """
     folder, longest = Root(root), timeout
     if sandbox and shutil.which("bwrap") is None:
         raise UsageError("the sandbox needs bubblewrap, on Linux. Install it with `apt install bubblewrap`.")
-    here = str(folder.path)
-    wrapper = [*_SANDBOX.split(), "--bind", here, here, "--chdir", here, "--"] if sandbox else []
 
     async def start(ctx: Context, *command: str) -> Process:
         return await Process.start(
-            [*wrapper, *command], folder.path, env or {}, lambda text: ctx.emit("tool_output", text=text)
+            [*(_sandbox(folder, readable) if sandbox else ()), *command],
+            folder.path,
+            env or {},
+            lambda text: ctx.emit("tool_output", text=text),
         )
 
     async def run(ctx: Context, seconds: float, *command: str) -> str:
@@ -66,6 +69,17 @@ def shell(
         return await run(ctx, longest, sys.executable, "-u", "-c", code)
 
     return [*folder.own(bash, python), job_output, stop_job]
+
+
+def _sandbox(folder: Root, readable: Iterable[str | os.PathLike[str]]) -> list[str]:
+    home, here = os.path.realpath(os.path.expanduser("~")), str(folder.path)
+    options = [*_SANDBOX.split(), *(["--tmpfs", home] if home != "/" and os.path.isdir(home) else [])]
+    for path in map(os.path.realpath, [sys.prefix, sys.base_prefix, *filter(os.path.isabs, os.get_exec_path())]):
+        options += ["--ro-bind-try", path, path] if path.startswith((f"{home}/", "/tmp/")) else []
+    for path in (os.path.realpath(os.path.expanduser(it)) for it in readable):
+        options += ["--ro-bind-try", path, path]
+    options += ["--bind", here, here, "--ro-bind-try", f"{here}/.git", f"{here}/.git"]
+    return [*options, "--tmpfs", f"{here}/.crewgraph", "--chdir", here, "--"]
 
 
 def _report(process: Process) -> str:

@@ -63,7 +63,12 @@ class MCP(Toolset):
                     f"give {self} a command or a url, or choose from {', '.join(catalog)}.{suggest(name, catalog)}"
                 )
         command, self.url = command or entry.get("command", ()), url or entry.get("url")
-        self.command = [*map(str, shlex.split(command) if isinstance(command, str) else command), *map(str, args)]
+        try:
+            self.command = [*map(str, shlex.split(command) if isinstance(command, str) else command), *map(str, args)]
+        except ValueError as error:
+            raise UsageError(f"the command of {self} cannot be read: {error}.") from None
+        if not (self.command or self.url) or callable(env) or callable(headers):
+            raise UsageError(f"{self} needs a command or a url, and its env and headers must be mappings.")
         try:
             self.env = {key: expanded(value) for key, value in {**entry.get("env", {}), **(env or {})}.items()}
             self.headers = {key: expanded(it) for key, it in {**entry.get("headers", {}), **(headers or {})}.items()}
@@ -145,6 +150,8 @@ class MCP(Toolset):
         more += [list_prompts, get_prompt] * listing["prompts"]
         tools = [tool(fn, name=self.name_for(fn.__name__), read_only=True) for fn in more if self.only is None]
         tools += [_Remote(self, each) for each in listing["tools"] if self.only is None or each["name"] in self.only]
+        for each in tools:
+            each.remote = True
         return list({each.name: each for each in tools}.values())
 
     def name_for(self, own: str) -> str:

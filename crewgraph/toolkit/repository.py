@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from crewgraph.engine.context import Context
 from crewgraph.errors import ToolError
@@ -43,8 +44,8 @@ def git(root: str | os.PathLike[str]) -> list[Tool]:
     @tool(read_only=True)
     async def git_diff(ctx: Context, revision: str = "HEAD", path: str = ".") -> str:
         """The changes since a revision, or in a range such as main..HEAD."""
-        if ":" in revision:
-            raise ToolError("give a commit or a range of commits, without a colon.")
+        for end in filter(None, re.split(r"\.\.\.?", revision)):  # a tree or blob would show files under other names
+            await read("rev-parse", "--verify", "--end-of-options", f"{end}^{{commit}}")
         since = ("--end-of-options", revision, "--")
         changed = await read(*_DIFF, "--name-only", "--no-renames", "-z", *since, folder.name(folder.find(path)))
         if "characters left out]" in changed:

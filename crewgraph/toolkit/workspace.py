@@ -24,6 +24,7 @@ MAX_BYTES = 50_000_000
 MAX_MATCHES = 500
 SEARCH_SECONDS = 20
 _UNSEARCHED = {".git", ".crewgraph", ".venv", "node_modules", "__pycache__"}
+_PART = " in part"
 _changing = threading.Lock()
 
 
@@ -47,9 +48,10 @@ def files(root: str | os.PathLike[str], *, read_only: bool = False) -> list[Tool
             text = await asyncio.to_thread(documents.from_binary, data, suffix)
         else:
             text = _decoded(data, path)
-            _remember(ctx, target, data)
         every, start = text.splitlines(keepends=True), max(first_line, 1) - 1
         end = start + max(lines, 1)
+        if suffix not in documents.BINARY:
+            _remember(ctx, target, data, whole=not start and end >= len(every))
         more = f"\n[Line {end} of {len(every)}. Read on with first_line={end + 1}.]" if end < len(every) else ""
         return "".join(every[start:end]) + more
 
@@ -114,14 +116,15 @@ def _seen(ctx: Context) -> dict[str, str]:
     return seen
 
 
-def _remember(ctx: Context, target: Path, data: bytes) -> None:
-    _seen(ctx)[str(target)] = mark = digest(data)
+def _remember(ctx: Context, target: Path, data: bytes, *, whole: bool) -> None:
+    known = _seen(ctx).get(str(target))
+    _seen(ctx)[str(target)] = mark = digest(data) + _PART * (not whole and known != digest(data))
     ctx._scope.note("saw", [str(target), mark])
 
 
 async def _change(ctx: Context, folder: Root, path: str, change: Callable[[str], str], whole: str | None = None) -> str:
     target = folder.find(path, writing=True)
-    seen = _seen(ctx).get(str(target))
+    seen, partly, _ = _seen(ctx).get(str(target), "").partition(_PART)
     by_model = ctx._scope.step.key.startswith("tool:")  # code that names a file means that file
 
     def work() -> tuple[bytes, str]:
@@ -131,6 +134,10 @@ async def _change(ctx: Context, folder: Root, path: str, change: Callable[[str],
                 raise ToolError(
                     f"{path} has {'changed since you read it' if seen else 'not been read'}. Read it first."
                 )
+            if by_model and partly and whole is not None and before not in (b"", whole.encode()):
+                raise ToolError(f"you have read only part of {path}. Edit it, or read all of it before replacing it.")
+            if target.exists() and not target.stat().st_mode & 0o200:
+                raise ToolError(f"{path} is read-only.")
             old = "" if whole is not None else _decoded(before, path)
             new = change(old)
             with replacing(target) as file:
@@ -139,7 +146,7 @@ async def _change(ctx: Context, folder: Root, path: str, change: Callable[[str],
         return new.encode(), "" if whole is not None else "\n".join(lines)
 
     after, diff = await asyncio.to_thread(work)
-    _remember(ctx, target, after)
+    _remember(ctx, target, after, whole=whole is not None or not partly)
     return diff or "Nothing changed."
 
 

@@ -86,7 +86,7 @@ def _of_node(name: str, node: Node, remark: str = "") -> Box:
 
 
 def seconds_of(step: Step) -> float:
-    return step.ended - step.started if step.ended >= step.started > 0 else 0.0
+    return step.ended - (step.began or step.started) if step.ended >= step.started > 0 else 0.0
 
 
 def _of_step(name: str, step: Step, run: StoredRun, *, critical: bool) -> Box:
@@ -101,12 +101,17 @@ def _of_step(name: str, step: Step, run: StoredRun, *, critical: bool) -> Box:
     elif info.get("kind") == "each":
         counts = Counter(run.status_of(item) for key, item in step.children.items() if not key.endswith(":when"))
         about[0] = ", ".join(f"{count:,} {status}" for status, count in counts.items()) or "no items"
-    elif len(called := sorted(_called(step), key=lambda it: (it.started, path_order(it.path)))) > _MOST_INSIDE:
+    elif len(called := sorted(_called(step), key=lambda it: (it.began, path_order(it.path)))) > _MOST_INSIDE:
         about.append(f"called {len(called):,} nodes")
     else:
         inside = [_of_step(each.info["name"], each, run, critical=False) for each in called]
         inside = _chained(inside) if info.get("kind") in ("loop", "pipeline") else inside
     status = run.status_of(step)
+    if inside and info.get("kind") == "agent":
+        lead = Box(info["name"], "lead", status=status)
+        for box in inside:
+            box.needs = [lead]
+        inside.insert(0, lead)
     detail = ", ".join(filter(None, about))
     return Box(name, detail, inside, [], status, critical and step.started > 0, step.path)
 

@@ -58,20 +58,20 @@ def notebook_result(run_id: str, status: str, history: History) -> str:
 def view(run: StoredRun) -> dict[str, Any]:
     """What `run.html` draws."""
     history = run.history
-    steps = [step for step in history.root.walk() if step.started]
-    began = min((step.started for step in steps), default=run.info.created)
-    last = max((max(step.started, step.ended) for step in steps), default=began)
+    steps = [step for step in history.root.walk() if step.began]
+    began = min((step.began for step in steps), default=run.info.created)
+    last = max((max(step.began, step.ended) for step in steps), default=began)
     span = max((time.time() if run.info.status == "running" else last) - began, 1e-6)
 
     def bar(step: Step) -> dict[str, Any]:
-        seconds = (step.ended if step.ended >= step.started else began + span) - step.started
+        seconds = (step.ended if step.ended >= step.started else began + span) - step.began
         info = step.info
         return {
             "path": step.path,
             "label": step.key if step.parent and "graph" in step.parent.notes else f"{step.key} {info['name']}",
             "depth": step.path.count("/") + bool(step.path),
             "status": run.status_of(step),
-            "left": round(100 * (step.started - began) / span, 2),
+            "left": round(100 * (step.began - began) / span, 2),
             "width": round(100 * seconds / span, 2),
             "seconds": seconds,
         }
@@ -89,7 +89,7 @@ def view(run: StoredRun) -> dict[str, Any]:
         "hidden": len(steps) - len(shown),
         "costs": {by: rows for by, rows in tables.items() if rows},
         "transcripts": [
-            _transcript(run, step) for step in sorted(parts, key=lambda it: (it.started, path_order(it.path)))
+            _transcript(run, step) for step in sorted(parts, key=lambda it: (it.began, path_order(it.path)))
         ],
     }
 
@@ -108,7 +108,11 @@ def _transcript(run: StoredRun, step: Step) -> dict[str, Any]:
     info = step.info
     said: list[tuple[str, Any]] = [("user", info["prompt"])] if "prompt" in info else []
     said += [(message["role"], text_of(message)) for message in recorded(step, [])]
-    if step.outcome is not None and (not said or said[-1][1] != loads(step.outcome)):
+    if (
+        run.status_of(step) == "completed"
+        and step.outcome is not None
+        and (not said or said[-1][1] != loads(step.outcome))
+    ):
         said.append(("output", loads(step.outcome)))
     if step.error is not None or REFUSED in step.notes:
         said.append(("error", loads(step.error)["message"] if step.error else step.note(REFUSED)))

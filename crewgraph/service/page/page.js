@@ -53,7 +53,11 @@ function runs(offset) {
 
 function card(id, pending) {
   const { kind, schema } = pending;
-  const box = make("textarea", { ariaLabel: "Answer", value: kind === "approval" ? JSON.stringify(pending.arguments, null, 2) : "" });
+  const blank = (it) => it.default ?? it.enum?.[0] ?? { string: "", boolean: false, integer: 0, number: 0, array: [] }[it.type] ?? null;
+  const fields = schema?.properties && Object.entries(schema.properties).map(([name, it]) => [name, blank(it)]);
+  const start = kind === "approval" ? pending.arguments : fields && Object.fromEntries(fields);
+  const reason = make("input", { placeholder: "A reason for denying, if any", ariaLabel: "Reason", size: 30 });
+  const box = make("textarea", { ariaLabel: "Answer", value: start === undefined ? "" : JSON.stringify(start, null, 2) });
   const first = box.value;
   box.rows = Math.min(12, first.split("\n").length);
   const send = (label, value) => button(label, async () => {
@@ -63,12 +67,12 @@ function card(id, pending) {
   const typed = () => (schema?.type === "string" ? box.value : JSON.parse(box.value));
   const choices = schema?.type === "boolean" ? [true, false] : schema?.enum;
   const controls = {
-    approval: () => [box, send("Approve", () => box.value === first || typed()), send("Deny", () => false)],
+    approval: () => [box, send("Approve", () => box.value === first || typed()), send("Deny", () => !!reason.value && `no: ${reason.value}`), reason],
     unknown_outcome: () => [make("pre", {}, JSON.stringify(pending.arguments)), box, send("Run it again", () => true), send("Leave it unknown", () => false), send("Use this result", () => ({ result: box.value }))],
     budget: () => [box, send("Set this limit", typed)],
     question: () => choices?.map((it) => send(it === true ? "Yes" : it === false ? "No" : String(it), () => it)) ?? [box, send("Answer", typed)],
   }[kind]();
-  const whole = make("div", { className: "card" }, link(id), " ", badge(kind), make("pre", { className: "paused" }, pending.question), ...controls);
+  const whole = make("div", { className: "card" }, link(id), " ", badge(kind), make("span", { className: "soft" }, ` ${pending.about ?? ""} ${pending.path}`), make("pre", { className: "paused" }, pending.question), ...controls);
   return whole;
 }
 
@@ -86,7 +90,7 @@ function inbox() {
   return repeat(async () => {
     const pages = await Promise.all(["paused", "running"].map((status) => json(`runs?status=${status}`)));
     const found = await Promise.all(pages.flatMap((page) => page.runs).map((run) => json(pathOf(run.run_id))));
-    const waiting = found.flatMap((run) => run.pending.map((pending) => [run.run_id, pending]));
+    const waiting = found.flatMap((run) => run.pending.map((pending) => [run.run_id, { ...pending, about: `${run.node}, started ${new Date(run.created * 1000).toLocaleString()}` }]));
     count.textContent = waiting.length ? `${waiting.length}${pages[0].next ? " or more" : ""} waiting.` : "Nothing is waiting.";
     showCards(main, waiting.slice(0, 200));
     return 2000;
