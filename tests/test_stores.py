@@ -1,3 +1,4 @@
+import asyncio
 import os
 import resource
 import shutil
@@ -24,6 +25,20 @@ async def test_sqlite_and_memory_conform():
     await check_store(lambda: SQLiteStore("runs.db"))
     memory = MemoryStore()
     await check_store(lambda: memory)
+
+
+async def test_an_unflushed_commit_is_flushed_soon_by_itself():
+    store = SQLiteStore("runs.db")
+    claim, statements = await store.claim("r", "n"), []
+    store._writer._dbs[True].set_trace_callback(statements.append)
+    await store.append(claim, b"entry", flush=False)
+    size = os.path.getsize("runs.db-wal")
+    async with asyncio.timeout(10):
+        while "COMMIT" not in statements:
+            await asyncio.sleep(0.01)
+    await asyncio.sleep(0.05)
+    assert os.path.getsize("runs.db-wal") > size
+    await store.close()
 
 
 def test_the_default_folder_is_private_and_ignores_itself():

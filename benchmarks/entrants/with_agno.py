@@ -14,12 +14,4 @@ def asker():
     return ask
 
 
-def http(size):
-    return work.many(size, asker())
-
-
-def start(_):
-    return asker()()
-
-
 work.main(globals())

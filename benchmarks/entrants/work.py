@@ -61,6 +61,9 @@ def megabytes(pid="self", field="VmHWM"):
 
 
 def main(entrant):
+    """An entrant has a function for each workload. For http and start, it may instead have `asker`."""
+    entrant.setdefault("http", lambda size: many(size, entrant["asker"]()))
+    entrant.setdefault("start", lambda _: entrant["asker"]()())
     workload, size = sys.argv[1], int(sys.argv[2])
     outcome = entrant[workload](size)
     if asyncio.iscoroutine(outcome):

@@ -48,6 +48,8 @@ class Store(Protocol):
     async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
         """Commit an entry, so that it survives this process. With `flush`, all of them survive a power cut.
 
+        Without it, the store flushes by itself within 100 ms.
+
         An empty entry only flushes. Raises `RunLocked` if the run has had another owner since the claim.
         """
 

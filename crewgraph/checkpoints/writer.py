@@ -19,6 +19,7 @@ from typing import Any
 from crewgraph.checkpoints import schema
 from crewgraph.errors import CrewgraphError
 
+FLUSH_WITHIN = 0.08
 _QUICK = 0.0005
 
 
@@ -31,6 +32,11 @@ class _Write:
     error: Exception | None = None
 
 
+def _touch(db: sqlite3.Connection) -> None:
+    """SQLite flushes only a transaction that changes something."""
+    db.execute("UPDATE runs SET updated = updated + 1e-6 WHERE key = (SELECT max(key) FROM runs)")
+
+
 class Writer:
     def __init__(self, path: Path, in_thread: Callable[[Callable[[], Any]], Awaitable[Any]]) -> None:
         self._path, self._in_thread = path, in_thread
@@ -39,9 +45,15 @@ class Writer:
         self._waiting: list[_Write] = []
         self._pump: asyncio.Task[None] | None = None
         self._slow = True
+        self._due: asyncio.TimerHandle | None = None
+        self._broken: Exception | None = None
+        """Why a flush that nobody waited for failed. The next write reports it."""
 
     async def write(self, change: Callable[[sqlite3.Connection], Any], flush: bool, *, alone: bool) -> Any:
         """A change may refuse, with a `CrewgraphError`, before it has written. `alone` expects no company."""
+        if (broken := self._broken) is not None:
+            self._broken = None
+            raise broken
         write = _Write(change, flush)
         if (flush and self._slow) or not alone or self._pump is not None or not self._in_place(write):
             loop = asyncio.get_running_loop()
@@ -49,13 +61,33 @@ class Writer:
             self._waiting.append(write)
             self._pump = self._pump or loop.create_task(self._drain())
             await write.done
+            return self._result(write)
+        self._committed(flush and write.error is None)
+        return self._result(write)
+
+    @staticmethod
+    def _result(write: _Write) -> Any:
         if write.error is not None:
             raise write.error
         return write.result
 
+    def _committed(self, flushed: bool) -> None:
+        """One flush covers every commit before it, so one timer serves all runs."""
+        if flushed and self._due is not None:
+            self._due.cancel()
+            self._due = None
+        elif not flushed and self._due is None:
+            self._due = asyncio.get_running_loop().call_later(FLUSH_WITHIN, self._flush)
+
+    def _flush(self) -> None:
+        self._due = None
+        self._waiting.append(_Write(_touch, True))
+        self._pump = self._pump or asyncio.create_task(self._drain())
+
     async def close(self) -> None:
         while self._pump is not None and not self._pump.done():
             await asyncio.wait([self._pump])
+        self._committed(True)  # every run was flushed when it was released
         while self._dbs:
             self._dbs.popitem()[1].close()
 
@@ -74,10 +106,13 @@ class Writer:
                 writes, self._waiting = self._waiting, []
                 try:
                     await self._commit(writes)
+                    self._committed(any(write.flush and write.error is None for write in writes))
                 except Exception as error:
                     self._fail(writes, error)
                 for write in writes:
-                    if write.done is not None and not write.done.done():
+                    if write.done is None:
+                        self._broken = write.error
+                    elif not write.done.done():
                         write.done.set_result(None)
         finally:
             self._pump = None

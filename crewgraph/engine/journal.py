@@ -2,7 +2,7 @@
 
 `write` only queues a record. One writer commits whatever is queued, so records that are ready together share
 a transaction. Code that is about to do real work first awaits `commit`, which is what puts every step on
-disk before anything that depends on it starts. An unflushed commit is flushed within `FLUSH_WITHIN`.
+disk before anything that depends on it starts.
 """
 
 from __future__ import annotations
@@ -16,8 +16,6 @@ from crewgraph.checkpoints import Claim, Store
 from crewgraph.checkpoints.records import Records
 from crewgraph.engine.history import History, Step
 from crewgraph.errors import CrewgraphError, StoreError, describe
-
-FLUSH_WITHIN = 0.08
 
 
 class Journal:
@@ -35,7 +33,6 @@ class Journal:
         self._callbacks: list[Callable[[], object]] = []
         self._writer: asyncio.Task[None] | None = None
         self._flush_wanted = False
-        self._flush_timer: asyncio.TimerHandle | None = None
         self._in_flight: list[asyncio.Future[None]] | None = None
 
     @classmethod
@@ -102,8 +99,6 @@ class Journal:
     async def _stop(self) -> None:
         while self._writer is not None and not self._writer.done():
             await asyncio.wait([self._writer])
-        if self._flush_timer is not None:
-            self._flush_timer.cancel()
 
     def _flush(self) -> None:
         self._flush_wanted = True
@@ -121,11 +116,6 @@ class Journal:
                 flush, self._flush_wanted = self._flush_wanted, False
                 callbacks, self._callbacks = self._callbacks, []
                 self._in_flight, self._waiters = self._waiters, []
-                if flush and self._flush_timer is not None:
-                    self._flush_timer.cancel()
-                    self._flush_timer = None
-                elif lines and not flush and self._flush_timer is None:
-                    self._flush_timer = self._loop.call_later(FLUSH_WITHIN, self._flush)
                 if lines or flush:
                     await self.store.append(self.claim, Records.entry(lines), flush=flush)
                 for callback in callbacks:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -77,7 +78,7 @@ class Usage:
 
     def changes(self) -> dict[str, Any]:
         """The fields that are not zero: the stored form."""
-        return {name: value for name in _FIELDS if (value := getattr(self, name)) != 0}
+        return {name: value for name, value in zip(_FIELDS, _values(self), strict=True) if value != 0}
 
     def __str__(self) -> str:
         cost = "cost unknown" if self.usd is None else dollars(self.usd)
@@ -86,6 +87,7 @@ class Usage:
 
 
 _FIELDS = tuple(field.name for field in fields(Usage))
+_values = operator.attrgetter(*_FIELDS)
 
 
 def dollars(usd: float) -> str:

@@ -70,6 +70,13 @@ class Value:
     def __init__(self, data: bytes, codec: Codec = ANY, path: str | None = None) -> None:
         self.data, self.codec, self.path = data, codec, path
 
+    @staticmethod
+    def of(data: Any) -> Value:
+        """For data that is JSON already, and so need not be read back."""
+        value = Value(dumps(data))
+        value._plain = data
+        return value
+
     def load(self) -> Any:
         """A fresh copy, with its type."""
         if self.data[0] == 34 and self.codec.annotation in (Any, str):  # text is immutable, so it is decoded once

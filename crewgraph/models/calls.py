@@ -59,7 +59,7 @@ async def _recorded(scope: Scope, request: Request) -> Reply:
     value = await scope.perform(
         _details(request.model.name, request.model.provider), ANY, _from_any_model, scope, request
     )
-    return Reply(**loads(value.data))
+    return Reply(**value.plain)
 
 
 @functools.lru_cache(maxsize=256)
@@ -88,7 +88,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
             scope.emit("retry", {"model": model.name, "error": said, "fallback": not last})
         else:
             gate.mend()
-            return Value(dumps(reply.to_dict()))
+            return Value.of(reply.to_dict())
     raise ModelUnavailable(f"{'; '.join(troubles)}\nFinished work is saved. Resume the run when the model is back.")
 
 
