@@ -30,6 +30,9 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool] | None = None)
             width, count = max(Counter(map(len, sample)).items(), key=lambda pair: (pair[1], pair[0]))
             filled = [sum(bool(cell.strip()) for cell in cells) for cells in sample]
             at = next((at for at, cells in enumerate(filled) if cells > 1 and 2 * cells > max(filled)), 0)
+            below = sample[at + 1] if at + 2 < len(sample) else []
+            if filled[at] < max(filled) and sample[at][0] and below and all(it and not it[0].isdigit() for it in below):
+                at += 1  # the first row only names groups of columns
             fit = (width > 1 and count, width)  # type: ignore[assignment]
         if sample and at is not None:
             choices.append((fit, separator, at))

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator, Callable
-from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
@@ -12,10 +11,11 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from crewgraph.checkpoints import RunInfo
-from crewgraph.checkpoints.encoding import plain, strict_json
+from crewgraph.checkpoints.encoding import strict_json
 from crewgraph.checkpoints.store import SESSION
 from crewgraph.engine import runs
 from crewgraph.engine.answers import from_json
+from crewgraph.engine.events import Event
 from crewgraph.engine.history import Pending
 from crewgraph.engine.scope import as_key
 from crewgraph.errors import InvalidAnswer, RunNotFound
@@ -165,7 +165,7 @@ def build(
 
         async def lines() -> AsyncIterator[str]:
             async for id, event in follow(service, run_id, last_event_id):
-                data = event and f"data: {strict_json(plain(asdict(event), lossy=True))}"
+                data = event and f"data: {_as_json(event)}"
                 yield f"id: {id}\n" * (id is not None) + f"{data or ': waiting'}\n\n"
 
         return as_events(lines())
@@ -220,6 +220,14 @@ def build(
         return await completions.complete(service, body, user)
 
     return router
+
+
+def _as_json(event: Event) -> str:
+    fields = {"type": event.type, "run_id": event.run_id, "path": event.path, "time": event.time, "data": event.data}
+    try:
+        return strict_json(fields)
+    except TypeError:  # ctx.emit takes any object
+        return strict_json(fields | {"data": {name: str(value) for name, value in event.data.items()}})
 
 
 def _checked(answer: Any, pending: Pending | None) -> Any:

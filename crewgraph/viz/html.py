@@ -68,7 +68,9 @@ def view(run: StoredRun) -> dict[str, Any]:
         info = step.info
         return {
             "path": step.path,
-            "label": step.key if step.parent and "graph" in step.parent.notes else f"{step.key} {info['name']}",
+            "label": step.key
+            if step.key == info["name"] or (step.parent and "graph" in step.parent.notes)
+            else f"{step.key} {info['name']}",
             "depth": step.path.count("/") + bool(step.path),
             "status": run.status_of(step),
             "left": round(100 * (step.began - began) / span, 2),
