@@ -120,12 +120,9 @@ def logged(what):
 @pytest.mark.xdist_group("heavy")
 def test_200_runs_finish_once_through_a_kill_a_freeze_and_a_restart(cluster, database_server, record_property):
     workers = [cluster.worker() for _ in range(3)]
-    wait_for(
-        lambda: (
-            (cluster.post("/runs", json={"node": "job"}) and time.sleep(0.1))
-            or len({it[2] for it in logged("second")}) == 3
-        )
-    )
+    while len({entry[2] for entry in logged("second")}) < 3:  # until every worker is up and has a run
+        assert cluster.post("/runs", json={"node": "job"}).status_code == 202
+        time.sleep(0.4)
     for n in range(200 - len(Runs().list(limit=999))):
         assert cluster.post("/runs", json={"node": "job", "run_id": f"r{n}"}).status_code == 202
     wait_for(lambda: len({entry[0] for entry in logged("second")}) == 200, 90, 0.2)
