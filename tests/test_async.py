@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 from helpers import echo
 from provider import Say
 
@@ -29,6 +31,16 @@ def test_run_inside_a_tool(blocking):
     tool = (lambda: parrot.run("inside").output) if blocking else inner
     model = ScriptedModel(lambda said: said[-1]["content"] if said[1:] else Call("lambda" if blocking else "inner"))
     assert Agent("outer", model, tools=[tool]).run("go").output == "inside"
+
+
+def test_run_inside_fastapi():
+    app = FastAPI()
+
+    @app.get("/")
+    async def both():
+        return [parrot.run("blocking").output, (await parrot.arun("awaited")).output]
+
+    assert TestClient(app).get("/").json() == ["blocking", "awaited"]
 
 
 def test_five_threads(provider, capfd):

@@ -40,6 +40,9 @@ async def test_a_lapsed_lease_is_taken_over_and_its_owner_fenced(postgres, monke
     await asyncio.sleep(0.8)
     with pytest.raises(RunLocked):
         await two.claim("r")
+    time.sleep(0.6)  # the loop is blocked, so the lease lapses, but its own store knows better
+    with pytest.raises(RunLocked):
+        await one.claim("r")
     await one.close()
     await asyncio.sleep(0.6)
     assert (await two.claim("r")).info.status == "crashed"

@@ -16,7 +16,7 @@ from helpers import cli, echo, last, mailer, use, wait_for, write
 
 from crewgraph import Agent, Budget, Context, Crew, Middleware, Price, Runs, Task, node, tool
 from crewgraph.checkpoints import SQLiteStore
-from crewgraph.errors import InvalidAnswer, RunFailed, UsageError
+from crewgraph.errors import InvalidAnswer, InvalidGraph, RunFailed, UsageError
 from crewgraph.evals import evaluate
 from crewgraph.policy import Guard, Lockdown, Permissions, checks, shell_syntax
 from crewgraph.service import Service
@@ -38,6 +38,11 @@ def test_a_question_does_not_hide_the_failure_beside_it(on_error):
     with pytest.raises(RunFailed) if on_error == "fail" else nullcontext():
         assert Crew("c", [Task("inner", inner, on_error=on_error)]).run().output.error == "ZeroDivisionError"
     assert calls == [1]
+
+
+def test_a_slip_in_the_name_of_an_optional_input_is_refused():
+    with pytest.raises(InvalidGraph, match="Did you mean 'files'"):
+        Crew("c", [Task("read", lambda files=None: files)]).run({"file": "a"})
 
 
 def test_a_store_object_serves_many_threads():

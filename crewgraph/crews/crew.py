@@ -17,7 +17,7 @@ from crewgraph.engine.node import Node, Setting, checked_name, checked_options
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.usage import Budget
 from crewgraph.engine.values import Input, Value
-from crewgraph.errors import UsageError, suggest
+from crewgraph.errors import UsageError, nearest, suggest
 from crewgraph.models.model import Model
 from crewgraph.nodes.agent import Agent
 
@@ -111,6 +111,11 @@ class Crew(Node):
         yield from self.wiring.missing(named)
         for name in (given.keys() & self.wiring.tasks.keys()) if isinstance(given, dict) else ():
             yield f"the input {name!r} has the name of a task, whose output would hide it. Rename one of them."
+        if isinstance(given, dict) and not self.takes_any:
+            absent = [name for name, required in self.inputs.items() if not required and name not in given]
+            for name in given.keys() - self.inputs.keys():
+                if meant := nearest(name, absent, 0.8):
+                    yield f"nothing uses the input {name!r}. Did you mean {meant!r}?"
         for name in sorted(self.wiring.open) if named == {} else ():
             yield f"task {name!r} has nothing to work on. Give it a prompt or needs=, or give the crew an input."
 
