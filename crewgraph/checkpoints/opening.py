@@ -17,6 +17,7 @@ StoreLike: TypeAlias = str | os.PathLike[str] | Store | None
 
 DEFAULT = os.path.join(".crewgraph", "runs.db")
 MEMORY = ":memory:"
+POSTGRES = ("postgresql://", "postgres://")
 
 _memories: WeakKeyDictionary[object, MemoryStore] = WeakKeyDictionary()
 
@@ -36,7 +37,7 @@ def open_store(store: StoreLike = None, user: object = None) -> AbstractAsyncCon
         return nullcontext(where)
     if where == MEMORY:
         return nullcontext(MemoryStore() if user is None else _memories.setdefault(user, MemoryStore()))
-    if where.startswith(("postgresql://", "postgres://")):
+    if where.startswith(POSTGRES):
         from crewgraph.checkpoints.postgres import PostgresStore
 
         return shared(where, lambda: PostgresStore(where))

@@ -149,11 +149,12 @@ class SQLiteStore:
 
     async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
         def select() -> list[RunInfo]:
-            query = f"SELECT {_COLUMNS} FROM runs WHERE status {'=' if status else '!='} ? ORDER BY key DESC"
+            query = f"SELECT {_COLUMNS} FROM runs WHERE status"
             if status in ("running", "crashed"):  # only the locks tell these two apart
-                infos = map(self._info, self._db.execute(query.replace("= ?", "IN ('running', 'crashed')")))
+                infos = map(self._info, self._db.execute(f"{query} IN ('running', 'crashed') ORDER BY key DESC"))
                 return [info for info in infos if info.status == status][offset : offset + limit]
-            rows = self._db.execute(f"{query} LIMIT ? OFFSET ?", (status or SESSION, limit, offset))
+            page = f"{query} {'=' if status else '!='} ? ORDER BY key DESC LIMIT ? OFFSET ?"
+            rows = self._db.execute(page, (status or SESSION, limit, offset))
             return [self._info(row) for row in rows]
 
         return await self._call(select) if self.path.exists() else []

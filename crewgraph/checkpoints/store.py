@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from crewgraph.errors import RunLocked
 
 QUEUED = "queued"
+UNFINISHED = (QUEUED, "running", "crashed")
+"""A service sees a run with one of these statuses through, without being asked again."""
 SESSION = "session"
 """The status of a log that holds a conversation rather than a run. Listings leave these out."""
 

@@ -61,12 +61,8 @@ class Writer:
             self._waiting.append(write)
             self._pump = self._pump or loop.create_task(self._drain())
             await write.done
-            return self._result(write)
-        self._committed(flush and write.error is None)
-        return self._result(write)
-
-    @staticmethod
-    def _result(write: _Write) -> Any:
+        else:
+            self._committed(flush and write.error is None)
         if write.error is not None:
             raise write.error
         return write.result

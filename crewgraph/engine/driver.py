@@ -173,12 +173,14 @@ class Driver:
             "budget": vars(budget) if budget else stored.get("budget"),
             "deps": stored.get("deps") or options.get("deps") is not None,
             "tags": stored.get("tags", {}) | self.tags,
-            "conversation": stored.get(
-                "conversation", loads((self.node.chain.redact or bytes)(dumps(self.conversation)))
-            ),
+            "conversation": stored.get("conversation") or self._redacted_conversation(),
             "session": name or stored.get("session"),
         }
         return self._validated(self._input or history.root.notes.get("run:input"))
+
+    def _redacted_conversation(self) -> Any:
+        redact = self.node.chain.redact
+        return loads(redact(dumps(self.conversation))) if redact else self.conversation
 
     async def _prepare(
         self, store: Store, journal: Journal

@@ -37,6 +37,7 @@ class Case:
 
     def __init__(
         self,
+        /,
         input: Any,
         *,
         name: Any = None,
@@ -55,7 +56,9 @@ class Case:
             context and as_text(context),
             wanted.get("expected") if reference is None else reference,
         )
-        self.functions = [check] if callable(check) else list(check)
+        self.functions = list(check) if isinstance(check, Iterable) else [check]
+        if not all(map(callable, self.functions)):
+            raise UsageError("`check` takes only Python functions.")
         self.checks: dict[str, checks.Check] = {}
         key = "approve"
         try:
@@ -78,7 +81,7 @@ class Case:
         return f"Case({self.name!r})"
 
 
-def load_cases(source: str | os.PathLike[str], **shared: Any) -> list[Case]:
+def load_cases(source: str | os.PathLike[str], /, **shared: Any) -> list[Case]:
     """From CSV, JSON Lines, JSON or YAML, or `starter:NAME`. `shared` are checks for every case."""
     path = Path(source)
     if str(source).startswith("starter:") and not (path := _STARTERS / f"{str(source)[8:]}.yaml").exists():
@@ -107,16 +110,6 @@ def case_from(given: Any, shared: Mapping[str, Any]) -> Case:
     if "input" not in keys:
         close = nearest("input", keys)
         raise UsageError(f"it has no `input`.{f' Is {close!r} meant to be it?' if close else ''}")
-    if (
-        "self" in keys
-        or "self" in shared
-        or not all(
-            map(callable, keys.get("check") or ())
-            if isinstance(keys.get("check", []), list)
-            else [callable(keys["check"])]
-        )
-    ):
-        raise UsageError("there is no check called self, and `check` takes only Python functions.")
     own = {key: value for key, value in keys.items() if key not in _REMARKS}
     case = Case(**{"name": keys.get("id"), **shared, **own})
     if both := {key: shared[key] for key in own.keys() & shared.keys() & {"judge", *checks.BUILDERS}}:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from crewgraph.checkpoints.opening import POSTGRES
 from crewgraph.checkpoints.sidecar import terms
 from crewgraph.errors import UsageError
 from crewgraph.knowledge.embedding import Vectors
@@ -52,7 +53,7 @@ class Index(Protocol):
 
 
 def open_index(path: str | os.PathLike[str], kind: str, embedder: str) -> Index:
-    if str(path).startswith(("postgresql://", "postgres://")):
+    if str(path).startswith(POSTGRES):
         from crewgraph.knowledge.postgres_index import PostgresIndex
 
         return PostgresIndex(str(path), kind, embedder)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewgraph.errors import UsageError, suggest
+from crewgraph.formats.schemas import validator_for
 from crewgraph.models import Model
 from crewgraph.nodes.agent import Agent
 
@@ -138,11 +139,7 @@ def matches(form: str | Mapping[str, Any]) -> Check:
             data = json.loads(text)
         except (ValueError, RecursionError):
             return "it is not JSON"
-        import jsonschema
-        import referencing
-
-        schema = {} if isinstance(form, str) else dict(form)
-        errors = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry()).iter_errors(data)
+        errors = validator_for({} if isinstance(form, str) else form).iter_errors(data)
         return next((f"{error.json_path} fails the schema's {error.validator}" for error in errors), None)
 
     return Check(find)

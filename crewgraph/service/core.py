@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
-from crewgraph.checkpoints.store import QUEUED
+from crewgraph.checkpoints.store import QUEUED, UNFINISHED
 from crewgraph.crews.spreading import parts_in
 from crewgraph.engine import runs
 from crewgraph.engine.context import as_node
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 
     from crewgraph.service.cluster import Cluster
 
-UNFINISHED = (QUEUED, "running", "crashed")
 _EVERY = 2**31
 
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from crewgraph.checkpoints.encoding import loads
 from crewgraph.checkpoints.records import Records
+from crewgraph.checkpoints.store import UNFINISHED
 from crewgraph.engine.events import Event
 from crewgraph.engine.history import History, Step
 from crewgraph.engine.runs import StoredRun
-from crewgraph.service.core import UNFINISHED, Service
+from crewgraph.service.core import Service
 
 POLL = 0.25
 _BACKLOG = 10_000

@@ -19,6 +19,7 @@ from crewgraph.engine.events import Event
 from crewgraph.engine.history import Pending
 from crewgraph.engine.scope import as_key
 from crewgraph.errors import InvalidAnswer, RunNotFound
+from crewgraph.formats.schemas import validator_for
 from crewgraph.service import completions
 from crewgraph.service.core import Service
 from crewgraph.service.following import follow
@@ -233,8 +234,6 @@ def _as_json(event: Event) -> str:
 def _checked(answer: Any, pending: Pending | None) -> Any:
     """The run would refuse a bad answer too, but only after this request has been told that all is well."""
     if pending is not None and pending.schema:
-        import jsonschema
-
-        for error in jsonschema.Draft202012Validator(pending.schema).iter_errors(answer):
+        for error in validator_for(pending.schema).iter_errors(answer):
             raise InvalidAnswer(f"the answer to {pending.id} does not fit: {error.message[:300]}")
     return from_json(answer, pending)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from crewgraph.checkpoints import Store
-from crewgraph.checkpoints.store import QUEUED, SESSION
+from crewgraph.checkpoints.store import SESSION, UNFINISHED
 from crewgraph.engine.context import as_node
 from crewgraph.engine.run import log
 from crewgraph.engine.runs import info_of
@@ -75,7 +75,7 @@ class Schedule:
                 state["slot"], status = slot, None
                 with suppress(RunNotFound):
                     status = state.get("run") and (await info_of(service.store, state["run"])).status
-                if status in (QUEUED, "running", "crashed"):
+                if status in UNFINISHED:
                     return
                 failed = status == "failed" or state.pop("refused", False)
                 state["failures"], state["run"] = state.get("failures", 0) + 1 if failed else 0, None

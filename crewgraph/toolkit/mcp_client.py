@@ -21,6 +21,7 @@ from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import digest
 from crewgraph.engine.values import Input, Value
 from crewgraph.errors import StepFailed, ToolError, UsageError, suggest
+from crewgraph.formats.schemas import validator_for
 from crewgraph.formats.variables import expanded
 from crewgraph.nodes.tool import Tool, Toolset, tool
 
@@ -183,11 +184,7 @@ class _Remote(Tool):
 
     @functools.cached_property
     def _validator(self) -> Any:
-        import jsonschema
-        import referencing
-
-        # An empty registry keeps it from fetching a $ref that names a URL.
-        return jsonschema.validators.validator_for(self.parameters)(self.parameters, registry=referencing.Registry())
+        return validator_for(self.parameters)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         for error in self._validator.iter_errors(arguments):
