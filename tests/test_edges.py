@@ -17,7 +17,7 @@ from helpers import cli, echo, last, mailer, use, wait_for, write
 from crewgraph import Agent, Budget, Context, Crew, Middleware, Price, Runs, Task, node, tool
 from crewgraph.checkpoints import SQLiteStore
 from crewgraph.errors import InvalidAnswer, InvalidGraph, RunFailed, UsageError
-from crewgraph.evals import evaluate
+from crewgraph.evals import evaluate, load_cases
 from crewgraph.policy import Guard, Lockdown, Permissions, checks, shell_syntax
 from crewgraph.service import Service
 from crewgraph.specs.coding import tested as edits_are_tested
@@ -187,6 +187,12 @@ def test_evals_never_pass_by_leaving_a_check_out():
     text = "not_contains: a\ncases:\n- {input: a, not_contains: b}\n- {input: {x: {n: 3}}, expected: {n: 3}}\n"
     assert [it["name"] for it in evaluate(lambda x: x, write("c.yaml", text)).failures] == ["a"]
     assert evaluate(lambda x: x, write("c.csv", "input,expected\na,\n")).failed == 1
+
+
+def test_checks_from_the_case_the_file_and_the_caller_all_apply():
+    text = "not_contains: a\ncases:\n" + "".join(f"- {{input: {it}, not_contains: b}}\n" for it in "abcd")
+    report = evaluate(lambda x: x, load_cases(write("c.yaml", text), not_contains="c"))
+    assert [it["name"] for it in report.failures] == ["a", "b", "c"]
 
 
 def serving(instructions="", **options):

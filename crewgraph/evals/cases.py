@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -87,9 +88,9 @@ def load_cases(source: str | os.PathLike[str], /, **shared: Any) -> list[Case]:
     if str(source).startswith("starter:") and not (path := _STARTERS / f"{str(source)[8:]}.yaml").exists():
         raise UsageError(f"the starter suites are {', '.join(sorted(it.stem for it in _STARTERS.iterdir()))}.")
     cases, faults = [], []
-    for where, given in _entries(path, shared):
+    for where, given, defaults in _entries(path):
         try:
-            cases.append(case_from(given, shared))
+            cases.append(case_from(given, defaults, shared))
         except UsageError as error:
             faults.append(f"{where}: {error}")
     if faults or not cases:
@@ -97,7 +98,8 @@ def load_cases(source: str | os.PathLike[str], /, **shared: Any) -> list[Case]:
     return cases
 
 
-def case_from(given: Any, shared: Mapping[str, Any]) -> Case:
+def case_from(given: Any, *shared: Mapping[str, Any]) -> Case:
+    """A case's own settings replace shared ones, but checks add up."""
     if not isinstance(given, Mapping):
         raise UsageError(f"a case is a mapping with an `input`, but this is {given!r:.60}.")
     keys: dict[str, Any] = {}
@@ -111,11 +113,14 @@ def case_from(given: Any, shared: Mapping[str, Any]) -> Case:
         close = nearest("input", keys)
         raise UsageError(f"it has no `input`.{f' Is {close!r} meant to be it?' if close else ''}")
     own = {key: value for key, value in keys.items() if key not in _REMARKS}
-    case = Case(**{"name": keys.get("id"), **shared, **own})
-    if both := {key: shared[key] for key in own.keys() & shared.keys() & {"judge", *checks.BUILDERS}}:
-        extra = Case(None, **both)
-        case.checks |= {f"{name} (for all)": check for name, check in extra.checks.items()}
-        case.rubrics = list(dict.fromkeys(case.rubrics + extra.rubrics))
+    merged = ChainMap(own, *map(dict, shared), {"name": keys.get("id")})
+    case = Case(**merged)
+    for layer in shared:
+        hidden = {key: it for key, it in layer.items() if key in ("judge", *checks.BUILDERS) and merged[key] != it}
+        if hidden:
+            extra = Case(None, **hidden)
+            case.checks |= {f"{name} {hidden[name]!r} (for all)": check for name, check in extra.checks.items()}
+            case.rubrics = list(dict.fromkeys(case.rubrics + extra.rubrics))
     return case
 
 
@@ -125,10 +130,11 @@ def _key(name: Any) -> str:
     return {"expected_output": "expected", "tag": "tags"}.get(word, word) + dot + rest
 
 
-def _entries(path: Path, shared: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _entries(path: Path) -> Iterator[tuple[str, Any, dict[str, Any]]]:
+    """Where each case is, the case, and what the file gives for all."""
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
-        yield from ((f"line {line}", given) for line, given in json_lines(path))
+        yield from ((f"line {line}", given, {}) for line, given in json_lines(path))
     elif suffix in (".json", ".yaml", ".yml"):
         file = None if suffix == ".json" else YamlFile(path, text_keys=_TEXT)
         try:
@@ -137,14 +143,11 @@ def _entries(path: Path, shared: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             raise UsageError(f"{path} is not JSON: {error}. For one case a line, name the file .jsonl.") from None
         outer = {_key(key): value for key, value in data.items()} if isinstance(data, dict) else {}
         listed, top = (outer.pop("cases"), ["cases"]) if "cases" in outer else (data, [])
-        shared |= {key: value for key, value in outer.items() if top and key not in ("name", *_REMARKS, *shared)}
+        defaults = {key: value for key, value in outer.items() if top and key not in ("name", *_REMARKS)}
         for at, given in enumerate(listed if isinstance(listed, list) else [listed] * bool(listed)):
-            yield (
-                file.where([*top, at]) if file else f"case {at + 1}",
-                given,
-            )
+            yield file.where([*top, at]) if file else f"case {at + 1}", given, defaults
     elif suffix in (".csv", ".tsv", ".txt"):
-        yield from _rows(path)
+        yield from ((where, given, {}) for where, given in _rows(path))
     else:
         raise UsageError(f"{path} must be a .csv, .tsv, .jsonl, .json or .yaml file. Save a workbook as CSV UTF-8.")
 

@@ -143,6 +143,6 @@ def evaluate(
     """Run a node on each case, and check it. `options` are those of `run`; with a `run_id`, this resumes."""
     if isinstance(cases, str | os.PathLike):
         cases = load_cases(cases)
-    listed = [case if isinstance(case, Case) else case_from(case, {}) for case in cases]
+    listed = [case if isinstance(case, Case) else case_from(case) for case in cases]
     suite = Suite(as_node(node), listed, repeats, concurrency, judge_model)
     return suite.report(suite.run(**options))
