@@ -25,6 +25,7 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._runs: dict[str, _Run] = {}
+        self._addressed: set[str] = set()
         self._lock = threading.Lock()
 
     def __str__(self) -> str:
@@ -53,22 +54,30 @@ class MemoryStore:
     async def delete(self, claim: Claim) -> None:
         del self._runs[self._append(claim, b"").info.run_id]
 
+    async def info(self, run_id: str) -> RunInfo:
+        return self._find(run_id).info
+
     async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
         run = self._find(run_id)
         return run.info, run.entries[start:]
 
-    async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
+    async def runs(self, *, status: str | None = None, limit: int | None = 50, offset: int = 0) -> list[RunInfo]:
         infos = [run.info for run in reversed(list(self._runs.values()))]
-        return [i for i in infos if (i.status == status if status else i.status != SESSION)][offset : offset + limit]
+        return [i for i in infos if (i.status == status if status else i.status != SESSION)][offset:][:limit]
 
     async def send(self, run_id: str, message: bytes) -> None:
         with self._lock:
             self._find(run_id).inbox.append(message)
+            self._addressed.add(run_id)
+
+    async def addressed(self) -> set[str]:
+        return set(self._addressed)
 
     async def receive(self, claim: Claim) -> list[bytes]:
         with self._lock:
             run = self._find(claim.info.run_id)
             messages, run.inbox = run.inbox, []
+            self._addressed.discard(claim.info.run_id)
             return messages
 
     async def close(self) -> None:

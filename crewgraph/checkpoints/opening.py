@@ -8,7 +8,7 @@ from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 from crewgraph.checkpoints.memory import MemoryStore
-from crewgraph.checkpoints.sharing import shared
+from crewgraph.checkpoints.sharing import Share
 from crewgraph.checkpoints.sqlite import SQLiteStore
 from crewgraph.checkpoints.store import Store
 from crewgraph.errors import StoreError
@@ -30,6 +30,11 @@ def locate(store: StoreLike) -> str | Store:
     return os.fspath(store) if isinstance(store, str | os.PathLike) else store
 
 
+def absolute(where: str) -> str:
+    """A store's place, in a form that means the same from any folder."""
+    return where if "://" in where or where == MEMORY else os.path.abspath(os.path.expanduser(where))
+
+
 def open_store(store: StoreLike = None, user: object = None) -> AbstractAsyncContextManager[Store]:
     """Open a store for a block. `":memory:"` is private to `user`, a node, and lasts as long as it does."""
     where = locate(store)
@@ -40,8 +45,8 @@ def open_store(store: StoreLike = None, user: object = None) -> AbstractAsyncCon
     if where.startswith(POSTGRES):
         from crewgraph.checkpoints.postgres import PostgresStore
 
-        return shared(where, lambda: PostgresStore(where))
+        return Share(where, lambda: PostgresStore(where))
     if "://" in where:
         raise StoreError(f"there is no store for {where.partition('://')[0]}:// URLs. Give a path or postgresql://.")
-    path = os.path.abspath(os.path.expanduser(where))
-    return shared(path, lambda: SQLiteStore(path))
+    path = absolute(where)
+    return Share(path, lambda: SQLiteStore(path))

@@ -79,7 +79,6 @@ class PostgresStore:
         """The key and id of each run that it owns, by the claim's token."""
         self._ids: set[str] = set()
         self._renewing: asyncio.Task[None] | None = None
-        self._mail: tuple[float, set[int]] = (0.0, set())
 
     def __str__(self) -> str:
         parts = urlsplit(self._url)
@@ -122,11 +121,14 @@ class PostgresStore:
         self._forget(claim.owner)
         await self._fetch("DELETE FROM crewgraph.runs WHERE key = $1 AND owner = $2", claim.key, claim.owner)
 
+    async def info(self, run_id: str) -> RunInfo:
+        return _info(await self._row(run_id))
+
     async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
         row = await self._row(run_id)
         return _info(row), await self._entries(row[6], start)
 
-    async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
+    async def runs(self, *, status: str | None = None, limit: int | None = 50, offset: int = 0) -> list[RunInfo]:
         which = f"status IN ($3, $4) AND {_STATUS} = $4" if status else "status != $3 AND $4 = ''"
         query = f"SELECT {_INFO} FROM crewgraph.runs r WHERE {which} ORDER BY key DESC LIMIT $1 OFFSET $2"
         stored = "running" if status == "crashed" else status or SESSION
@@ -138,15 +140,12 @@ class PostgresStore:
         )
         await self._fetch(post, run_id, message)
 
+    async def addressed(self) -> set[str]:
+        query = "SELECT (SELECT id FROM crewgraph.runs r WHERE r.key = run) FROM crewgraph.inbox"
+        return {run_id for (run_id,) in await self._fetch(query)}
+
     async def receive(self, claim: Claim) -> list[bytes]:
         assert isinstance(claim, _Claim)
-        checked, addressed = self._mail
-        if time.monotonic() - checked > 0.1:  # one look serves every run that this store owns
-            self._mail = (time.monotonic(), addressed)
-            addressed = {run for (run,) in await self._fetch("SELECT run FROM crewgraph.inbox")}
-            self._mail = (time.monotonic(), addressed)
-        if claim.key not in addressed:
-            return []
         take = "DELETE FROM crewgraph.inbox WHERE run = $1 AND epoch <= $2 RETURNING key, epoch, message"
         rows = sorted(map(tuple, await self._fetch(take, claim.key, claim.epoch)))
         return [message for _, epoch, message in rows if epoch == claim.epoch]

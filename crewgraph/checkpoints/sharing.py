@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import asynccontextmanager
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, Protocol, TypeVar
 
 
 class Closable(Protocol):
@@ -17,17 +16,26 @@ T = TypeVar("T", bound=Closable)
 _open: dict[Hashable, list[Any]] = {}
 
 
-@asynccontextmanager
-async def shared(name: Hashable, make: Callable[[], T]) -> AsyncIterator[T]:
-    key = (asyncio.get_running_loop(), name)
-    if key not in _open:
-        _open[key] = [make(), 0]
-    held = _open[key]
-    held[1] += 1
-    try:
-        yield held[0]
-    finally:
+class Share(Generic[T]):
+    """One user's share of the resource called `name`, from now until it is closed."""
+
+    __slots__ = ("_key", "resource")
+
+    def __init__(self, name: Hashable, make: Callable[[], T]) -> None:
+        self._key = (asyncio.get_running_loop(), name)
+        held = _open.get(self._key) or _open.setdefault(self._key, [make(), 0])
+        held[1] += 1
+        self.resource: T = held[0]
+
+    async def close(self) -> None:
+        held = _open[self._key]
         held[1] -= 1
         if not held[1]:
-            del _open[key]
-            await held[0].close()
+            del _open[self._key]
+            await self.resource.close()
+
+    async def __aenter__(self) -> T:
+        return self.resource
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

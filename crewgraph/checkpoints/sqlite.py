@@ -9,7 +9,7 @@ import asyncio
 import os
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,11 +22,15 @@ from crewgraph.checkpoints.owners import Owners
 from crewgraph.checkpoints.store import SESSION, Claim, RunInfo, locked, taken_over
 from crewgraph.checkpoints.writer import Writer
 from crewgraph.errors import RunNotFound, StoreError
+from crewgraph.threads import Job
 
 T = TypeVar("T")
 
 _COLUMNS = "id, node, status, created, updated, summary, owner, key, epoch"
-_ENTRIES = "entries WHERE key BETWEEN (?1 << 32) + ?2 AND (?1 << 32) + 0xffffffff"
+_RUN = f"SELECT {_COLUMNS} FROM runs WHERE id = ?"
+_ENTRIES = """SELECT entries.key, data FROM runs JOIN entries
+    ON entries.key BETWEEN (runs.key << 32) + ?2 AND (runs.key << 32) + 0xffffffff WHERE id = ?1 ORDER BY entries.key"""
+_CREATE = "INSERT OR IGNORE INTO runs VALUES (NULL, ?1, ?2, 'running', ?3, ?3, '{}', 1, ?4)"
 _APPEND = "INSERT INTO entries SELECT ?, ? FROM runs WHERE key = ? AND epoch = ? AND owner = ?"
 
 
@@ -36,27 +40,6 @@ class _Claim(Claim):
     length: int
 
 
-class _Worker(aiosqlite.Connection):
-    """aiosqlite's thread, given whole transactions rather than single statements."""
-
-    @classmethod
-    async def open(cls, connect: Callable[[], sqlite3.Connection]) -> _Worker:
-        """aiosqlite leaves its thread behind when connecting fails, so it starts on a database that cannot fail."""
-        worker = cls(lambda: sqlite3.connect(":memory:"), 64)
-        await worker
-        try:
-            placeholder, worker._connection = worker._conn, await worker.call(connect)
-        except BaseException:
-            await worker.close()
-            raise
-        await worker.call(placeholder.close)
-        return worker
-
-    async def call(self, function: Callable[[], T]) -> T:
-        result: T = await self._execute(function)  # type: ignore[no-untyped-call]
-        return result
-
-
 class SQLiteStore:
     """Keeps runs in the SQLite file at `path`, which is created on first use. Close it when done."""
 
@@ -64,10 +47,8 @@ class SQLiteStore:
         self.path = Path(path).expanduser().resolve()
         self._owners = Owners(self.path)
         self._mine: set[str] = set()
-        self._writer = Writer(self.path, self._call)
-        self._worker: asyncio.Future[_Worker] | None = None
-        self._db: sqlite3.Connection
-        self._mail: tuple[float, set[str]] = (0.0, set())
+        self._writer = Writer(self.path)
+        self._reader: asyncio.Future[aiosqlite.Connection] | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -75,24 +56,11 @@ class SQLiteStore:
     async def claim(self, run_id: str, node: str | None = None) -> Claim:
         def take(db: sqlite3.Connection) -> _Claim:
             self._owners.enter()
-            if node is not None:
-                db.execute(
-                    "INSERT OR IGNORE INTO runs VALUES (NULL, ?1, ?2, 'running', ?3, ?3, '{}', 0, NULL)",
-                    (run_id, node, time.time()),
-                )
-            row = self._row(db, run_id)
-            owner, key, epoch = row[6:]
-            if self._alive(run_id, owner):
-                raise locked(run_id)
-            if owner not in (None, self._owners.me):
-                self._owners.forget(owner)
-            entries = self._entries(db, key) if epoch else []
-            claim = _Claim(self._info(row), epoch + 1, entries, key, len(entries))
-            db.execute(
-                "UPDATE runs SET status = 'running', epoch = ?, owner = ? WHERE key = ?",
-                (claim.epoch, self._owners.me, key),
-            )
-            db.execute("DELETE FROM inbox WHERE run = ?", (run_id,))
+            now = time.time()
+            if node is not None and (added := db.execute(_CREATE, (run_id, node, now, self._owners.me))).rowcount:
+                claim = _Claim(RunInfo(run_id, node, "running", now, now, {}), 1, [], added.lastrowid or 0, 0)
+            else:
+                claim = self._take_over(db, run_id)
             self._mine.add(run_id)
             mine.append(run_id)
             return claim
@@ -100,7 +68,7 @@ class SQLiteStore:
         mine: list[str] = []
         if node is None:
             self._must_exist(run_id)
-        writing = asyncio.ensure_future(self._write(take))
+        writing = self._write(take)
         try:
             return await asyncio.shield(writing)
         except BaseException:
@@ -109,8 +77,8 @@ class SQLiteStore:
             self._mine.difference_update(mine)
             raise
 
-    async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
-        await self._write(lambda db: self._append(db, claim, entry), flush)
+    def append(self, claim: Claim, entry: bytes, *, flush: bool) -> Awaitable[Any]:
+        return self._write(lambda db: self._append(db, claim, entry), flush)
 
     async def release(self, claim: Claim, status: str, summary: dict[str, Any], entry: bytes = b"") -> None:
         def give_up(db: sqlite3.Connection) -> None:
@@ -128,7 +96,7 @@ class SQLiteStore:
     async def delete(self, claim: Claim) -> None:
         def remove(db: sqlite3.Connection) -> None:
             key = self._append(db, claim, b"")
-            db.execute(f"DELETE FROM {_ENTRIES}", (key, 0))
+            db.execute("DELETE FROM entries WHERE key BETWEEN ?1 AND ?1 + 0xffffffff", (key << 32,))
             db.execute("DELETE FROM inbox WHERE run = ?", (claim.info.run_id,))
             db.execute("DELETE FROM runs WHERE key = ?", (key,))
 
@@ -137,27 +105,23 @@ class SQLiteStore:
         finally:
             self._mine.discard(claim.info.run_id)
 
-    async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
-        def load() -> tuple[RunInfo, list[bytes]]:
-            with self._db:
-                self._db.execute("BEGIN")
-                row = self._row(self._db, run_id)
-                return self._info(row), self._entries(self._db, row[7], start)
-
+    async def info(self, run_id: str) -> RunInfo:
         self._must_exist(run_id)
-        return await self._call(load)
+        return self._info(self._only(await self._select(_RUN, run_id), run_id))
 
-    async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
-        def select() -> list[RunInfo]:
-            query = f"SELECT {_COLUMNS} FROM runs WHERE status"
-            if status in ("running", "crashed"):  # only the locks tell these two apart
-                infos = map(self._info, self._db.execute(f"{query} IN ('running', 'crashed') ORDER BY key DESC"))
-                return [info for info in infos if info.status == status][offset : offset + limit]
-            page = f"{query} {'=' if status else '!='} ? ORDER BY key DESC LIMIT ? OFFSET ?"
-            rows = self._db.execute(page, (status or SESSION, limit, offset))
-            return [self._info(row) for row in rows]
+    async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
+        info = await self.info(run_id)  # first, so that a finished run comes with all its entries
+        return info, self._entries(await self._select(_ENTRIES, run_id, start), start)
 
-        return await self._call(select) if self.path.exists() else []
+    async def runs(self, *, status: str | None = None, limit: int | None = 50, offset: int = 0) -> list[RunInfo]:
+        if not self.path.exists():
+            return []
+        query = f"SELECT {_COLUMNS} FROM runs WHERE status"
+        if status in ("running", "crashed"):  # only the locks tell these two apart
+            infos = map(self._info, await self._select(f"{query} IN ('running', 'crashed') ORDER BY key DESC"))
+            return [info for info in infos if info.status == status][offset:][:limit]
+        page = f"{query} {'=' if status else '!='} ? ORDER BY key DESC LIMIT ifnull(?, -1) OFFSET ?"
+        return list(map(self._info, await self._select(page, status or SESSION, limit, offset)))
 
     async def send(self, run_id: str, message: bytes) -> None:
         def post(db: sqlite3.Connection) -> None:
@@ -165,44 +129,56 @@ class SQLiteStore:
 
         await self._write(post)
 
+    async def addressed(self) -> set[str]:
+        return {run_id for (run_id,) in await self._select("SELECT run FROM inbox")}
+
     async def receive(self, claim: Claim) -> list[bytes]:
         def take(db: sqlite3.Connection) -> list[bytes]:
             self._append(db, claim, b"")
             rows = db.execute("DELETE FROM inbox WHERE run = ? RETURNING key, message", (claim.info.run_id,))
             return [message for _, message in sorted(rows)]
 
-        checked, addressed = self._mail
-        if time.monotonic() - checked > 0.1:  # one look serves every run that this store owns
-            self._mail = (time.monotonic(), addressed)
-            addressed = await self._call(lambda: {run for (run,) in self._db.execute("SELECT run FROM inbox")})
-            self._mail = (time.monotonic(), addressed)
-        return await self._write(take) if claim.info.run_id in addressed else []
+        return await self._write(take)
 
     async def close(self) -> None:
         await self._writer.close()
-        opening, self._worker = self._worker, None
+        opening, self._reader = self._reader, None
         if opening is not None:
             await asyncio.wait([opening])
             if not opening.cancelled() and opening.exception() is None:
                 await opening.result().close()
         self._owners.leave()
 
-    async def _call(self, function: Callable[[], T]) -> T:
+    async def _select(self, query: str, *arguments: Any) -> list[Any]:
         try:
-            if self._worker is None:
-                self._worker = asyncio.ensure_future(_Worker.open(self._connect))
-            worker = self._worker.result() if self._worker.done() else await asyncio.shield(self._worker)
-            return await worker.call(function)
+            opening = self._reader = self._reader or asyncio.ensure_future(self._open_reader())
+            return list(await (await asyncio.shield(opening)).execute_fetchall(query, arguments))
         except (sqlite3.Error, OSError) as error:
             raise schema.explained(error, "store", self.path) from error
 
-    def _connect(self) -> sqlite3.Connection:
-        self._db = schema.connect(self.path)
-        return self._db
+    async def _open_reader(self) -> aiosqlite.Connection:
+        """aiosqlite leaves its thread behind when connecting fails, so it is given a connection that is made."""
+        db = await Job(lambda: schema.connect(self.path)).result()
+        return await aiosqlite.Connection(lambda: db, 64)
 
-    async def _write(self, change: Callable[[sqlite3.Connection], T], flush: bool = False) -> T:
-        result: T = await self._writer.write(change, flush, alone=len(self._mine) == 1)
-        return result
+    def _write(self, change: Callable[[sqlite3.Connection], T], flush: bool = False) -> asyncio.Future[T]:
+        return self._writer.write(change, flush, alone=len(self._mine) == 1)
+
+    def _take_over(self, db: sqlite3.Connection, run_id: str) -> _Claim:
+        row = self._row(db, run_id)
+        owner, key, epoch = row[6:]
+        if self._alive(run_id, owner):
+            raise locked(run_id)
+        if owner not in (None, self._owners.me):
+            self._owners.forget(owner)
+        entries = self._entries(db.execute(_ENTRIES, (run_id, 0)).fetchall(), 0)
+        claim = _Claim(self._info(row), epoch + 1, entries, key, len(entries))
+        db.execute(
+            "UPDATE runs SET status = 'running', epoch = ?, owner = ? WHERE key = ?",
+            (claim.epoch, self._owners.me, key),
+        )
+        db.execute("DELETE FROM inbox WHERE run = ?", (run_id,))
+        return claim
 
     def _must_exist(self, run_id: str) -> None:
         if not self.path.exists():
@@ -223,14 +199,15 @@ class SQLiteStore:
         return claim.key
 
     def _row(self, db: sqlite3.Connection, run_id: str) -> tuple[Any, ...]:
-        row: tuple[Any, ...] | None = db.execute(f"SELECT {_COLUMNS} FROM runs WHERE id = ?", (run_id,)).fetchone()
-        if row is None:
-            raise RunNotFound(run_id, self)
-        return row
+        return self._only(db.execute(_RUN, (run_id,)).fetchall(), run_id)
 
-    def _entries(self, db: sqlite3.Connection, key: int, start: int = 0) -> list[bytes]:
-        rows = db.execute(f"SELECT key, data FROM {_ENTRIES} ORDER BY key", (key, start)).fetchall()
-        if rows and rows[-1][0] != (key << 32) + start + len(rows) - 1:
+    def _only(self, rows: list[tuple[Any, ...]], run_id: str) -> tuple[Any, ...]:
+        if not rows:
+            raise RunNotFound(run_id, self)
+        return rows[0]
+
+    def _entries(self, rows: list[tuple[int, bytes]], start: int) -> list[bytes]:
+        if rows and rows[-1][0] & 0xFFFFFFFF != start + len(rows) - 1:
             raise StoreError(f"the store {self.path} is damaged: a run has lost entries. Restore it from a backup.")
         return [data for _, data in rows]
 

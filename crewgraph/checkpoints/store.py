@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -47,7 +48,7 @@ class Store(Protocol):
     async def claim(self, run_id: str, node: str | None = None) -> Claim:
         """Become the owner, or raise `RunLocked`. A missing run is created if `node` names its top node."""
 
-    async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
+    def append(self, claim: Claim, entry: bytes, *, flush: bool) -> Awaitable[None]:
         """Commit an entry, so that it survives this process. With `flush`, all of them survive a power cut.
 
         Without it, the store flushes by itself within 100 ms.
@@ -61,17 +62,23 @@ class Store(Protocol):
     async def delete(self, claim: Claim) -> None:
         """Remove a run that the caller owns."""
 
+    async def info(self, run_id: str) -> RunInfo:
+        """Raises `RunNotFound`."""
+
     async def read(self, run_id: str, start: int = 0) -> tuple[RunInfo, list[bytes]]:
         """A run and its entries from `start` on, without owning it. Raises `RunNotFound`."""
 
-    async def runs(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
+    async def runs(self, *, status: str | None = None, limit: int | None = 50, offset: int = 0) -> list[RunInfo]:
         """Runs, newest first."""
 
     async def send(self, run_id: str, message: bytes) -> None:
         """Leave a message for the run's present owner. The next claim discards any that were not received."""
 
+    async def addressed(self) -> set[str]:
+        """The ids of the runs that may have messages waiting. This is polled, so it must be cheap."""
+
     async def receive(self, claim: Claim) -> list[bytes]:
-        """Take the waiting messages. Owners poll this, so it is cheap, and it may lag by 100 ms."""
+        """Take the waiting messages."""
 
     async def close(self) -> None:
         """Free connections and locks."""

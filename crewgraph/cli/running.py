@@ -12,7 +12,7 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
-from crewgraph.checkpoints.opening import locate
+from crewgraph.checkpoints.opening import absolute, locate
 from crewgraph.cli import values
 from crewgraph.cli.output import say, show, show_json, show_table, show_value
 from crewgraph.cli.pauses import ask_at_terminal, explain
@@ -103,23 +103,22 @@ def load_quietly(target: str) -> Node:
 
 def _definition_of(stored: StoredRun, args: argparse.Namespace) -> Node:
     """Load a run's node, and go to the folder that it ran in, where its relative paths mean what they meant."""
-    if not (target := args.file or stored.header.get("source")):
+    if not (target := args.file or stored.header.source):
         raise UsageError(f"run {args.run_id!r} does not know which file defines it. Pass --file FILE[:NAME].")
     live = stored.status == "running" or getattr(args, "dry_run", False)
-    if stored.header.get("deps") and not live and (stored.status != "completed" or args.on_change or "task" in args):
+    if stored.header.deps and not live and (stored.status != "completed" or args.on_change or "task" in args):
         raise UsageError(
             f"run {args.run_id!r} needs its deps, which only its own program or server can give. Resume it there."
         )
-    node, folder = load_quietly(target), stored.header.get("folder", ".")
+    node, folder = load_quietly(target), stored.header.folder
     if os.path.isdir(folder) and not os.path.samefile(folder, "."):
-        where = str(locate(args.store))
-        args.store = where if "://" in where else os.path.abspath(os.path.expanduser(where))
+        args.store = absolute(str(locate(args.store)))
         os.chdir(folder)
     return node
 
 
 def _budget_of(stored: StoredRun, node: Node) -> Budget | None:
-    return Budget(**limits) if (limits := stored.header.get("budget")) else node.budget
+    return Budget(**limits) if (limits := stored.header.budget) else node.budget
 
 
 def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | None, **options: Any) -> int:

@@ -85,7 +85,7 @@ def _estimate(args: argparse.Namespace, suites: list[Suite]) -> int:
 
 def _history(args: argparse.Namespace, suite: Suite) -> int:
     runs = Runs(args.store)
-    ids = [info.run_id for info in runs.list(status="completed", limit=2**31) if info.node == suite.name][:20]
+    ids = [info.run_id for info in runs.list(status="completed", limit=None) if info.node == suite.name][:20]
     reports = [Report(suite.subject.name, id, runs.get(id).history.output(), {}) for id in ids]
     if args.json:
         show_json(

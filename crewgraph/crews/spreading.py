@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from crewgraph.checkpoints import Store
@@ -17,6 +18,7 @@ from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.checkpoints.records import Records
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.engine import runs
+from crewgraph.engine.header import HEADER, INPUT
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import amounts_of
 from crewgraph.engine.middleware import Chain
@@ -51,7 +53,7 @@ class Part(Node):
         return (self.inner,)
 
     async def execute(self, scope: Scope, given: Input) -> Value:
-        step = scope.run.history.at(scope.step.note("run:header")["path"])
+        step = scope.run.history.at(scope.run.header.path)
         return await self.inner.enter(Scope(scope.run, step, scope, scope.inherited), given)
 
 
@@ -101,7 +103,7 @@ async def spread(task: Task, scope: Scope, given: Input) -> None:
         _count(scope, amounts_of(lent), 1)
         scope.note(
             "lent",
-            f"{run.id[:150]}~{digest(ascii((run.history.root.note('run:header')['trace'], step.path)).encode())}",
+            f"{run.id[:150]}~{digest(ascii((run.header.trace, step.path)).encode())}",
         )
     run_id = step.note("lent")
     loans.out += 1
@@ -160,31 +162,31 @@ def _count(scope: Scope, amounts: dict[str, float], sign: int) -> None:
 
 async def _save(store: Store, run_id: str, part: Part, scope: Scope, given: Input, limits: dict[str, float]) -> None:
     top = scope.run.history.root
-    header = top.note("run:header")
-    tags = header["tags"] | {"part_of": scope.run.id}
     scope.run.write("note", top, "run:loans", dumps(top.note("run:loans", 0) + 1))
-    own = {
-        "first_source": 1000 * top.note("run:loans") + 1_000_000,
-        "tags": tags,
-        "part_of": scope.run.id,
-        "path": scope.step.path,
-        "budget": limits or None,
-        "session": None,
-    }
+    header = replace(
+        scope.run.header,
+        first_source=1000 * top.note("run:loans") + 1_000_000,
+        tags=scope.run.header.tags | {"part_of": scope.run.id},
+        part_of=scope.run.id,
+        path=scope.step.path,
+        budget=limits or None,
+        session=None,
+        chosen_model=scope.run.model,
+    )
     plain = {name: value.plain for name, value in given.items()} if isinstance(given, dict) else given.plain
     notes = {name: note for name, note in top.notes.items() if name.startswith((CARRIED, "run:span"))}
-    notes["run:header"] = dumps(header | own | {"chosen_model": scope.run.model})
-    notes["run:input"] = dumps({"value": plain, "named": isinstance(given, dict), "files": []})
+    notes[HEADER] = header.dump()
+    notes[INPUT] = dumps({"value": plain, "named": isinstance(given, dict), "files": []})
     journal = await Journal.open(store, run_id, part.name)
     for name, note in notes.items():
         journal.write("note", journal.history.root, name, note)
-    await journal.close(QUEUED, tags)
+    await journal.close(QUEUED, header.tags)
 
 
 async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
     run, step, claim, failure = scope.run, scope.step, None, None
     with contextlib.suppress(RunNotFound):  # a crash came before it was saved
-        if (await runs.info_of(store, run_id)).status != "failed":
+        if (await store.info(run_id)).status != "failed":
             await runs.cancel(store, run_id)
         claim = await store.claim(run_id)
     _count(scope, amounts_of(step.spends[-1][1]), -1)

@@ -8,25 +8,28 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _THRESHOLD = 20_000
-_lock = threading.RLock()
-_runs = _usual = 0
 
 
-@contextmanager
-def collecting_less() -> Iterator[None]:
-    global _runs, _usual
-    with _lock:
-        if not _runs and 0 < (_usual := gc.get_threshold()[0]) < _THRESHOLD:
-            gc.set_threshold(_THRESHOLD)
-        _runs += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _runs -= 1
-            if not _runs and gc.get_threshold()[0] == _THRESHOLD:
-                gc.set_threshold(_usual)
+class _CollectingLess:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._runs = self._usual = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._runs:
+                self._usual = gc.get_threshold()[0]
+                if 0 < self._usual < _THRESHOLD:
+                    gc.set_threshold(_THRESHOLD)
+            self._runs += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._runs -= 1
+            if not self._runs and gc.get_threshold()[0] == _THRESHOLD:
+                gc.set_threshold(self._usual)
+
+
+collecting_less = _CollectingLess()

@@ -30,19 +30,19 @@ class Context:
     """Given to any function, tool or middleware that has a parameter annotated `Context`, or named `ctx`."""
 
     _owner: Middleware | None = None
+    _ended = False
 
     def __init__(self, scope: Scope, prefix: str = "") -> None:
         self._scope, self._prefix = scope, prefix
         self._counts: dict[str, int] = {}
         self._live: dict[asyncio.Future[None], asyncio.Task[Any]] = {}
-        self._ended = False
         if children := scope.step.children:
             earlier = {key: step for key, step in children.items() if key.startswith(f"{prefix}call:")}
             scope.unclaimed = (scope.unclaimed or {}) | {k: step for k, step in earlier.items() if step.side_effects()}
 
     @property
     def run_id(self) -> str:
-        return self._scope.run.part_of or self._scope.run.id
+        return self._scope.run.header.part_of or self._scope.run.id
 
     @property
     def path(self) -> str:
@@ -67,7 +67,7 @@ class Context:
     def idempotency_key(self) -> str:
         """The same on every attempt at this step, and different for any other step, run or rerun."""
         scope = self._scope
-        began = scope.run.history.root.note("run:header")["trace"]
+        began = scope.run.header.trace
         return "".join(digest(ascii((half, began, scope.step.path, scope.step.epoch)).encode()) for half in (0, 1))
 
     async def call(self, node: Any, input: Any = None, key: str | None = None) -> Any:
@@ -143,7 +143,8 @@ class Context:
     def _for(self, owner: Middleware) -> Context:
         """This context, as one middleware's hook gets it."""
         view = object.__new__(Context)
-        vars(view).update(vars(self), _owner=owner)
+        view._scope, view._prefix, view._counts, view._live = self._scope, self._prefix, self._counts, self._live
+        view._owner = owner
         return view
 
     def _child(self, verb: str, key: str | None, content: str) -> Scope:

@@ -6,7 +6,6 @@ import asyncio
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from crewgraph.checkpoints import Store, StoreLike, open_store
@@ -17,8 +16,10 @@ from crewgraph.engine import launch, sessions
 from crewgraph.engine.answers import encode_answers
 from crewgraph.engine.collector import collecting_less
 from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.header import HEADER, INPUT, Header, new_trace
 from crewgraph.engine.history import History
 from crewgraph.engine.importing import importing
+from crewgraph.engine.inbox import Inbox
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import REPLACED, budgeted, pause_id
 from crewgraph.engine.result import Result
@@ -43,9 +44,6 @@ from crewgraph.errors import (
 if TYPE_CHECKING:
     from crewgraph.engine.node import Node
 
-POLL = 0.2
-"""Seconds between looks at the inbox."""
-
 
 class RunOptions(TypedDict, total=False):
     run_id: str | None
@@ -65,7 +63,7 @@ class Driver:
         self.run_id = options.get("run_id") or launch.new_run_id()
         self.subscribers: list[Subscriber] = []
         """Each gets an event once all that came before it is committed."""
-        self.header: dict[str, Any] = {}
+        self.header = Header()
         self.tags: dict[str, Any] = {}
         """Stored with the run, and shown in its summary."""
         self.conversation: list[dict[str, Any]] = []
@@ -75,8 +73,8 @@ class Driver:
         self._input = None if input is None else launch.store_input(input, node.chain)
         self._stopping = False
         self._pass: asyncio.Task[Value | BaseException] | None = None
-        if self._input is not None or options.get("run_id") is None:
-            self._validated(self._input)
+        known = self._input is not None or options.get("run_id") is None
+        self._given = self._validated(self._input) if known else None
 
     def stop(self, status: str = "cancelled") -> None:
         """End the run soon, resumably. Call this on the run's own loop."""
@@ -97,7 +95,7 @@ class Driver:
             await journal.abandon()
             raise
         if wanted:
-            summary = journal.claim.info.summary | self.header["tags"] | {"on_change": self.options.get("on_change")}
+            summary = journal.claim.info.summary | self.header.tags | {"on_change": self.options.get("on_change")}
             await journal.close(QUEUED, summary)
         else:
             await journal.abandon()
@@ -108,7 +106,8 @@ class Driver:
         journal = await Journal.open(store, self.run_id)
         if journal.claim.info.status in (QUEUED, "crashed"):
             self.options["on_change"] = journal.claim.info.summary.get("on_change") or self.options.get("on_change")
-            return await self._drive(store, journal, refused_as="failed")
+            with collecting_less:
+                return await self._drive(store, journal, refused_as="failed")
         await journal.abandon()
         return None
 
@@ -119,8 +118,9 @@ class Driver:
 
     async def drive(self) -> Result:
         async with open_store(self.options.get("store"), self.node) as store:
-            journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
-            result = await self._drive(store, journal)
+            with collecting_less:
+                journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
+                result = await self._drive(store, journal)
             unreachable = self.options.get("run_id") is None and locate(self.options.get("store")) == MEMORY
             if unreachable and result.status == "completed":
                 await store.delete(await store.claim(self.run_id))
@@ -136,10 +136,11 @@ class Driver:
                 await journal.abandon()
             raise
         try:
-            async with run.exit:
+            try:
                 if outcome is None:
-                    with collecting_less():
-                        run, outcome = await self._work(journal, run, given, seat)
+                    outcome = await self._work(journal, run, given, seat)
+            finally:
+                await run.close()
             if seat is not None and isinstance(outcome, Value):
                 await journal.commit(flush=True)
                 turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))
@@ -158,25 +159,25 @@ class Driver:
 
     def _settle(self, history: History) -> Input:
         """Combine the options with what the run stored, and return its input."""
-        options, stored = self.options, history.root.note("run:header", {})
+        options, header = self.options, Header.of(history)
         session, budget = options.get("session"), options.get("budget")
         name = session.name if isinstance(session, Session) else session
-        if stored and name not in (None, stored.get("session")):
+        if header.trace and name not in (None, header.session):
             raise UsageError(f"run {self.run_id!r} was not started in session {name!r}. Use a new run id.")
-        chosen = options.get("model") or stored.get("chosen_model")
-        self.header = stored | {
-            "trace": stored.get("trace") or os.urandom(24).hex(),
-            "source": launch.source_of(self.node) or stored.get("source"),
-            "folder": stored.get("folder") or os.getcwd(),
-            "chosen_model": chosen,
-            "model": chosen or os.environ.get("CREWGRAPH_MODEL") or stored.get("model"),
-            "budget": vars(budget) if budget else stored.get("budget"),
-            "deps": stored.get("deps") or options.get("deps") is not None,
-            "tags": stored.get("tags", {}) | self.tags,
-            "conversation": stored.get("conversation") or self._redacted_conversation(),
-            "session": name or stored.get("session"),
-        }
-        return self._validated(self._input or history.root.notes.get("run:input"))
+        header.trace = header.trace or new_trace()
+        header.source = launch.source_of(self.node) or header.source
+        header.folder = header.folder or os.getcwd()
+        header.chosen_model = options.get("model") or header.chosen_model
+        header.model = header.chosen_model or os.environ.get("CREWGRAPH_MODEL") or header.model
+        header.budget = vars(budget) if budget else header.budget
+        header.deps |= options.get("deps") is not None
+        header.tags |= self.tags
+        header.conversation = header.conversation or self._redacted_conversation()
+        header.session = name or header.session
+        self.header = header
+        if self._input is not None and self._given is not None:
+            return self._given
+        return self._validated(history.root.notes.get(INPUT))
 
     def _redacted_conversation(self) -> Any:
         redact = self.node.chain.redact
@@ -208,18 +209,18 @@ class Driver:
             ):
                 return run, given, output, None
 
-        session, seat = options.get("session") or self.header["session"], None
+        session, seat = options.get("session") or self.header.session, None
         if isinstance(session, str):
             session = Session(session)
         shared = session.budget if session else None
         if output is None and (faults := self.node.obstacles_to_run(run.model, run.budget, shared)):
             raise InvalidGraph(str(self.node), faults)
         if session:
-            seat = await sessions.join(store, session, self.run_id, self.header.get("turns"))
-            self.header["turns"] = seat.turns
+            seat = await sessions.join(store, session, self.run_id, self.header.turns)
+            self.header.turns = seat.turns
             for name in seat.carried.keys() - history.root.notes.keys():
                 journal.write("note", history.root, name, dumps(seat.carried[name]))
-        for name, data in (("run:header", dumps(self.header)), ("run:input", self._input)):
+        for name, data in ((HEADER, self.header.dump()), (INPUT, self._input)):
             if data is not None and data != history.root.notes.get(name):
                 journal.write("note", history.root, name, data)
         given_anew = options.get("budget") if not options.get("answers") else None
@@ -239,16 +240,14 @@ class Driver:
     # The work
 
     def _new_run(self, history: History, journal: Journal | None) -> Run:
-        run = Run(self.run_id, history, journal, self.header["model"], self.options.get("deps"))
-        run.elsewhere, run.part_of = self.elsewhere, self.header.get("part_of")
-        run.on_change = self.options.get("on_change")
-        run.budget = self.header["budget"] and Budget(**self.header["budget"])
+        run = Run(self.run_id, history, journal, self.header, self.options.get("deps"))
+        run.elsewhere, run.on_change = self.elsewhere, self.options.get("on_change")
         if journal is not None and self.subscribers:
             run.subscribers.append(lambda event: journal.when_committed(lambda: self._publish(event)))
         if journal is not None and "opentelemetry.trace" in sys.modules:  # or else no provider can be set
             from crewgraph.engine.spans import subscribe
 
-            subscribe(run, self.header)
+            subscribe(run)
         return run
 
     def _root(self, run: Run) -> Scope:
@@ -256,37 +255,39 @@ class Driver:
 
     async def _enter(self, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
         scope = self._root(run)
-        scope.inherited.conversation = self.header["conversation"]
+        scope.inherited.conversation = self.header.conversation
         try:
-            async with AsyncExitStack() as stack:
-                if seat is not None:
-                    scope.hand_down(conversation=seat.messages)
-                    if seat.budget is not None:
-                        await stack.enter_async_context(budgeted(scope, seat.owner, seat.budget, seat.spent))
-                return await self.node.enter(scope, given)
+            if seat is not None:
+                scope.hand_down(conversation=seat.messages)
+                if seat.budget is not None:
+                    async with budgeted(scope, seat.owner, seat.budget, seat.spent):
+                        return await self.node.enter(scope, given)
+            return await self.node.enter(scope, given)
         except BaseException as error:
             scope.reopen(error)
             return error
 
-    async def _work(
-        self, journal: Journal, run: Run, given: Input, seat: Seat | None
-    ) -> tuple[Run, Value | BaseException]:
+    async def _work(self, journal: Journal, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
         journal.on_broken = self.stop
+        inbox = run.resource((Inbox, id(journal.store)), lambda: Inbox(journal.store))
         run.emit("run_started", "", {"node": self.node.name, "resumed": not journal.is_new})
         while not self._stopping:
             task = self._pass = asyncio.create_task(self._enter(run, given, seat))
             try:
-                while not (await asyncio.wait([task], timeout=POLL))[0]:
-                    await self._read_inbox(journal, run)
+                while not task.done():
+                    await inbox.wait(self.run_id, task)
+                    if not task.done():
+                        await self._read_inbox(journal, run)
             except BaseException:
                 self.stop()
                 await asyncio.wait([task])
                 raise
+            self._pass = None
             outcome = asyncio.CancelledError() if task.cancelled() else task.result()
             if not (isinstance(outcome, Pause) and any(id in journal.history.answers for id in run.open)):
-                return run, outcome
+                return outcome
             run.open.clear()  # an answer came in while other work went on
-        return run, asyncio.CancelledError()
+        return asyncio.CancelledError()
 
     async def _read_inbox(self, journal: Journal, run: Run) -> None:
         for message in map(loads, await journal.store.receive(journal.claim)):
@@ -302,7 +303,7 @@ class Driver:
     # After it
 
     async def _finish(self, journal: Journal, run: Run, outcome: Value | BaseException) -> Result:
-        history, summary = journal.history, dict(self.header["tags"])
+        history, summary = journal.history, dict(self.header.tags)
         if isinstance(outcome, Value):
             status, outline = "completed", self._root(run).stored(outcome.outline())
             if outline != history.root.notes.get("output"):

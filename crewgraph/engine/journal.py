@@ -26,12 +26,15 @@ class Journal:
         self.is_new = not claim.entries
         claim.entries = []
         self.broken: CrewgraphError | None = None
-        self.on_broken: Callable[[], object] = lambda: None
+        self.on_broken: Callable[[], object] | None = None
         self._loop = asyncio.get_running_loop()
         self._lines: list[bytes] = []
         self._waiters: list[asyncio.Future[None]] = []
         self._callbacks: list[Callable[[], object]] = []
-        self._writer: asyncio.Task[None] | None = None
+        self._next: asyncio.Handle | None = None
+        """Set from when a commit is due until it has ended."""
+        self._told: list[Callable[[], object]] = []
+        """The callbacks of the commit under way, whose waiters are `_in_flight`."""
         self._flush_wanted = False
         self._in_flight: list[asyncio.Future[None]] | None = None
 
@@ -49,7 +52,7 @@ class Journal:
         at = at or time.time()
         self.history.apply(kind, step, at, label, payload)
         self._lines.append(self._records.line(kind, step.path, at, label, payload))
-        if self._writer is None:
+        if self._next is None:
             self._wake()
 
     async def commit(self, *, flush: bool = False) -> None:
@@ -57,7 +60,9 @@ class Journal:
         if self.broken is not None:
             raise self.broken
         if flush:
-            self._flush()
+            self._flush_wanted = True
+            if self._next is None:
+                self._wake()
         waiters = self._waiters if self._lines or flush else self._in_flight
         if waiters is not None:
             waiter = self._loop.create_future()
@@ -68,7 +73,7 @@ class Journal:
 
     def when_committed(self, callback: Callable[[], object]) -> None:
         """Call back, in order, once all that was written is committed. After a failed write, never."""
-        if self._writer is not None:
+        if self._next is not None:
             self._callbacks.append(callback)
         elif self.broken is None:
             callback()
@@ -89,7 +94,7 @@ class Journal:
 
     async def abandon(self) -> None:
         """Give up the run as it was found, dropping what is not yet written."""
-        self._lines = []
+        self._lines, self._callbacks = [], []
         await self._stop()
         if self.is_new:
             await self.store.delete(self.claim)
@@ -97,37 +102,49 @@ class Journal:
             await self.store.release(self.claim, self.claim.info.status, self.claim.info.summary)
 
     async def _stop(self) -> None:
-        while self._writer is not None and not self._writer.done():
-            await asyncio.wait([self._writer])
-
-    def _flush(self) -> None:
-        self._flush_wanted = True
-        if self._writer is None:
-            self._wake()
+        self.on_broken, self._flush_wanted = None, False
+        if self._in_flight is not None:
+            self._in_flight.append(ended := self._loop.create_future())
+            await ended
+        if self._next is not None:
+            self._next.cancel()
+            self._next = None
 
     def _wake(self) -> None:
+        """The commit waits for the loop's next round, by when other steps may have joined it."""
         if self.broken is None:
-            self._writer = self._loop.create_task(self._drain())
+            self._next = self._loop.call_soon(self._send)
 
-    async def _drain(self) -> None:
+    def _send(self) -> None:
+        lines, self._lines = self._lines, []
+        flush, self._flush_wanted = self._flush_wanted, False
+        self._in_flight, self._waiters = self._waiters, []
+        self._told, self._callbacks = self._callbacks, []
+        if not (lines or flush):
+            return self._sent(None)
         try:
-            while self._lines or self._flush_wanted or self._callbacks:
-                lines, self._lines = self._lines, []
-                flush, self._flush_wanted = self._flush_wanted, False
-                callbacks, self._callbacks = self._callbacks, []
-                self._in_flight, self._waiters = self._waiters, []
-                if lines or flush:
-                    await self.store.append(self.claim, Records.entry(lines), flush=flush)
-                for callback in callbacks:
-                    callback()
-                _release(self._in_flight)
+            appending = self.store.append(self.claim, Records.entry(lines), flush=flush)
+            writing: asyncio.Future[None] = asyncio.ensure_future(appending)
+        except Exception as error:
+            (writing := self._loop.create_future()).set_exception(error)
+        return self._sent(writing) if writing.done() else writing.add_done_callback(self._sent)
+
+    def _sent(self, writing: asyncio.Future[None] | None) -> None:
+        try:
+            if writing is not None:
+                writing.result()
+            for callback in self._told:
+                callback()
         except BaseException as error:
             known = isinstance(error, CrewgraphError) and error
             self.broken = known or StoreError(f"a write to the store {self.store} failed: {describe(error)}")
-            _release([*(self._in_flight or ()), *self._waiters])
-            self.on_broken()
-        finally:
-            self._writer = self._in_flight = None
+            _release(self._waiters)
+            if self.on_broken is not None:
+                self.on_broken()
+        _release(self._in_flight or [])
+        self._next = self._in_flight = None
+        if self._lines or self._flush_wanted or self._callbacks:
+            self._wake()
 
 
 def _release(waiters: list[asyncio.Future[None]]) -> None:

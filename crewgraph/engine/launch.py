@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from crewgraph.checkpoints import StoreLike
 from crewgraph.checkpoints.encoding import dumps, loads
-from crewgraph.checkpoints.opening import DEFAULT, MEMORY, locate
+from crewgraph.checkpoints.opening import DEFAULT, MEMORY, absolute, locate
 from crewgraph.engine.middleware import Chain
 from crewgraph.engine.sessions import PREFIX
 from crewgraph.engine.typed import ANY, codec_for
@@ -45,7 +45,7 @@ def command(verb: str, run_id: str, store: StoreLike) -> str | None:
     where = locate(store)
     if not isinstance(where, str) or where == MEMORY:
         return None
-    option = [] if where == DEFAULT else ["--store", os.path.abspath(os.path.expanduser(where))]
+    option = [] if where == DEFAULT else ["--store", absolute(where)]
     if "://" in where:  # it may hold a password
         option = [] if where == os.environ.get("CREWGRAPH_STORE") else ["--store", "THE_SAME_URL"]
     return shlex.join(["crewgraph", verb, *([*option, "--", run_id] if run_id.startswith("-") else [run_id, *option])])
@@ -57,9 +57,8 @@ def store_input(given: Any, chain: Chain) -> bytes:
     values = given if named else {"": given}
     data = dumps(given, "input")
     files = [name for name, value in values.items() if attachments_in(value)]
-    return dumps(
-        {"value": loads(chain.redact(data) if chain.redact else data), "named": named, "files": files}, "input"
-    )
+    value = loads(chain.redact(data) if chain.redact else data)
+    return dumps({"value": value, "named": named, "files": files}, "input")
 
 
 def load_input(data: bytes | None) -> Input:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
@@ -101,22 +100,26 @@ class Chain:
         return dumps(functools.reduce(lambda value, member: member._redacted(value), self._redactors, loads(data)))
 
 
-async def through(
+def through(
     scope: Scope, hooks: Sequence[Hook], call: Any, real: Callable[[Scope, Any], Awaitable[T]], tag: str = "retry"
-) -> T:
+) -> Awaitable[T]:
     """Pass a call through hooks. The first real call is this step; any later one is the step `tag:n` below it."""
-    ctx = Context(scope, f"{tag}-")
-    counter = itertools.count()
+    ctx, made = Context(scope, f"{tag}-"), 0
 
-    def layer(at: int, call: Any) -> Awaitable[T]:
-        if at < len(hooks):
-            return hooks[at](ctx._for(hooks[at].__self__), call, functools.partial(layer, at + 1))  # type: ignore[attr-defined]
-        number = next(counter)
-        at_step = scope.child(f"{tag}:{number}") if number else scope
-        at_step.rewrites = scope.rewrites
-        return real(at_step, call)
+    def innermost(call: Any) -> Awaitable[T]:
+        nonlocal made
+        at = scope.child(f"{tag}:{made}") if made else scope
+        at.rewrites, made = scope.rewrites, made + 1
+        return real(at, call)
 
-    return await ctx._supervise(layer(0, call))
+    next: Next = innermost
+    for hook in reversed(hooks):
+        next = functools.partial(_call_hook, hook, ctx._for(hook.__self__), next)  # type: ignore[attr-defined]
+    return ctx._supervise(next(call))
+
+
+def _call_hook(hook: Hook, ctx: Context, next: Next, call: Any) -> Awaitable[Any]:
+    return hook(ctx, call, next)
 
 
 async def wrapped(

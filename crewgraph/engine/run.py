@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from crewgraph.checkpoints.sharing import Closable, shared
+from crewgraph.checkpoints.sharing import Closable, Share
 from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.header import Header
 from crewgraph.engine.history import History, Step
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.usage import Budget
@@ -45,18 +46,16 @@ class Outlook:
 class Run:
     """Without a journal, the pass is dry: it replays what is recorded, writes nothing and stops at real work."""
 
-    def __init__(self, run_id: str, history: History, journal: Journal | None, model: str | None, deps: Any) -> None:
-        self.id, self.history, self.journal = run_id, history, journal
+    def __init__(self, run_id: str, history: History, journal: Journal | None, header: Header, deps: Any) -> None:
+        self.id, self.history, self.journal, self.header = run_id, history, journal, header
         self.dry = journal is None
-        self.model = model
+        self.model = header.model
         """The name of the model for agents that name none."""
         self.deps = deps
-        self.budget: Budget | None = None
+        self.budget = Budget(**header.budget) if header.budget else None
         """Replaces the top node's."""
         self.elsewhere: Any = None
         """In a cluster, what hands spread tasks to other workers."""
-        self.part_of: str | None = None
-        """For such a task, the run that it belongs to."""
         self.on_change: str | None = None
         self.subscribers: list[Subscriber] = []
         self.outlook: list[Outlook] = []
@@ -70,12 +69,16 @@ class Run:
         """Ids of answers that came in while the run was at work, and have yet to wake their job."""
         self.rejections: dict[str, str] = {}
         self.failures: list[tuple[str, BaseException]] = []
-        self.threads = asyncio.Semaphore(MAX_THREADS)
-        self.exit = AsyncExitStack()
+        self.held: list[Closable] = []
+        """What is closed when the pass ends, last first."""
         self.loop = asyncio.get_running_loop()
         self._kept: dict[Hashable, Any] = {}
         self.write = journal.write if journal else _write_nothing
         self.commit = journal.commit if journal else _commit_nothing
+
+    @functools.cached_property
+    def threads(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(MAX_THREADS)
 
     def emit(self, type: str, path: str, data: dict[str, Any]) -> None:
         event = Event(type, self.id, path, time.time(), data)
@@ -92,12 +95,21 @@ class Run:
         kept: T = self._kept[key]
         return kept
 
-    async def resource(self, key: Hashable, make: Callable[[], R]) -> R:
+    def resource(self, key: Hashable, make: Callable[[], R]) -> R:
         """A connection or the like, shared with overlapping runs and held until this one ends."""
         if key not in self._kept:
-            self._kept[key] = await self.exit.enter_async_context(shared(key, make))
+            self.held.append(share := Share(key, make))
+            self._kept[key] = share.resource
         resource: R = self._kept[key]
         return resource
+
+    async def close(self) -> None:
+        while self.held:
+            try:
+                await self.held.pop().close()
+            except BaseException:
+                await self.close()
+                raise
 
 
 def _write_nothing(kind: str, step: Step, label: str = "", payload: bytes = b"", at: float | None = None) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
@@ -15,6 +14,7 @@ from crewgraph.checkpoints.records import Records
 from crewgraph.checkpoints.store import QUEUED, SESSION
 from crewgraph.engine.answers import encode_answers
 from crewgraph.engine.graph import Graph
+from crewgraph.engine.header import HEADER, Header, new_trace
 from crewgraph.engine.history import HANDLED, REFUSED, WRAPPED, History, Step
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.launch import check_run_id, new_run_id
@@ -41,9 +41,8 @@ class StoredRun:
         return self.info.status
 
     @property
-    def header(self) -> dict[str, Any]:
-        header: dict[str, Any] = self.history.root.note("run:header", {})
-        return header
+    def header(self) -> Header:
+        return Header.of(self.history)
 
     def status_of(self, step: Step) -> str:
         """`completed`, `failed`, `running`, `paused`, `skipped`, `stopped` or `waiting`."""
@@ -80,7 +79,7 @@ class Runs:
     def __init__(self, store: StoreLike = None) -> None:
         self.store = store
 
-    def list(self, *, status: str | None = None, limit: int = 50, offset: int = 0) -> list[RunInfo]:
+    def list(self, *, status: str | None = None, limit: int | None = 50, offset: int = 0) -> list[RunInfo]:
         """Newest first."""
         return self._with_store(lambda store: store.runs(status=status, limit=limit, offset=offset))
 
@@ -113,10 +112,6 @@ class Runs:
 
 async def get(store: Store, run_id: str) -> StoredRun:
     return StoredRun(*await load(store, run_id))
-
-
-async def info_of(store: Store, run_id: str) -> RunInfo:
-    return (await store.read(run_id, start=2**30))[0]
 
 
 async def cancel(store: Store, run_id: str) -> None:
@@ -180,9 +175,9 @@ async def fork(store: Store, run_id: str, from_task: str, new_id: str | None = N
             journal.write(kind, history.at(path), label, payload, at)
     for path in dropped:
         journal.write("undo", history.at(path))
-    header = old.root.note("run:header") | {"trace": os.urandom(24).hex(), "session": None, "forked_from": run_id}
-    journal.write("note", history.root, "run:header", dumps(header))
-    await journal.close("paused", header.get("tags", {}))
+    header = replace(Header.of(old), trace=new_trace(), session=None, forked_from=run_id)
+    journal.write("note", history.root, HEADER, header.dump())
+    await journal.close("paused", header.tags)
     return new_id
 
 
@@ -227,7 +222,7 @@ async def prune(store: Store, older_than: float) -> list[str]:
     ids = [
         info.run_id
         for status in ("completed", SESSION)
-        for info in await store.runs(status=status, limit=2**31)
+        for info in await store.runs(status=status, limit=None)
         if is_stale(info)
     ]
     for start in range(0, len(ids), 200):  # removals that wait together share a transaction

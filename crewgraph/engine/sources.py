@@ -39,7 +39,7 @@ def number_for(scope: Scope, source: str, text: str) -> int:
         lambda: {root.child(_STEP).child(str(it.number)).notes[_NOTE]: it.number for it in sources_of(run.history)},
     )
     if (data := scope.stored([source, text])) not in known:
-        number = root.note("run:header").get("first_source", 0) + len(known) + 1
+        number = run.header.first_source + len(known) + 1
         while str(number) in root.child(_STEP).children:
             number += 1
         known[data] = number

@@ -48,11 +48,11 @@ _PROVIDERS = {
 }
 
 
-def subscribe(run: Run, header: dict[str, Any]) -> None:
+def subscribe(run: Run) -> None:
     """Does nothing unless the application has set a tracer or meter provider."""
     providers = (trace.get_tracer_provider(), metrics.get_meter_provider())
     if not all("Proxy" in type(provider).__name__ or "NoOp" in type(provider).__name__ for provider in providers):
-        run.subscribers.append(_Spans(run, header).on_event)
+        run.subscribers.append(_Spans(run).on_event)
 
 
 @dataclass
@@ -65,8 +65,8 @@ class _Open:
 
 
 class _Spans:
-    def __init__(self, run: Run, header: dict[str, Any]) -> None:
-        self._run, self._header = run, header
+    def __init__(self, run: Run) -> None:
+        self._run = run
         self._tracer = trace.get_tracer("crewgraph")
         meter = metrics.get_meter("crewgraph")
         self._tokens = meter.create_histogram(
@@ -100,8 +100,8 @@ class _Spans:
         data, spans = event.data, list[trace.Span]()
         kind, name = data["kind"], data["name"]
         own = {"crewgraph.run_id": event.run_id, "crewgraph.path": event.path}
-        if self._header["session"]:
-            own["gen_ai.conversation.id"] = self._header["session"]
+        if session := self._run.header.session:
+            own["gen_ai.conversation.id"] = session
         parent, links = self._continuing() if not self._open else (None, [])
         if data["task"] is not None:
             spans.append(

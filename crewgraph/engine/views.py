@@ -154,7 +154,7 @@ class _Remote:
             restore()
         if caught:
             driver = self._driver
-            line = driver.header.get("source") and command("resume", driver.run_id, driver.options.get("store"))
+            line = driver.header.source and command("resume", driver.run_id, driver.options.get("store"))
             how = line or f"{driver.node.name}.resume({driver.run_id!r})"
             print(f"Stopped run {driver.run_id}. To go on: {how}", file=sys.stderr)
             raise KeyboardInterrupt if caught[0] == signal.SIGINT else SystemExit(128 + caught[0])

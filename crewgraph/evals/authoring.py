@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crewgraph.checkpoints.encoding import loads
+from crewgraph.engine.header import INPUT
 from crewgraph.engine.runs import StoredRun
 from crewgraph.errors import UsageError
 from crewgraph.models.messages import Reply
@@ -53,13 +54,13 @@ def draft(description: str, count: int, model: str | None, **options: Any) -> li
 def case_of(run: StoredRun) -> dict[str, Any]:
     if run.info.status != "completed":
         raise UsageError(f"run {run.info.run_id!r} is {run.info.status}. Only a completed run can become a case.")
-    given = run.history.root.note("run:input", {"value": {}})["value"]
+    given = run.history.root.note(INPUT, {"value": {}})["value"]
     return {"name": run.info.run_id, "input": given, "expected": run.history.output()}
 
 
 def replay_of(run: StoredRun) -> str:
     case, scripts = case_of(run), dict[str, list[Any]]()
-    if not (source := run.header.get("source")):
+    if not (source := run.header.source):
         raise UsageError(f"run {run.info.run_id!r} does not know its file. Run it with `crewgraph run`.")
     for step in sorted(run.history.root.walk(), key=lambda step: step.started):
         if step.value and step.info["kind"] == "model":

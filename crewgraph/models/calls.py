@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
@@ -16,7 +16,8 @@ from crewgraph.engine.typed import ANY, Codec
 from crewgraph.engine.usage import Usage
 from crewgraph.engine.values import Value
 from crewgraph.errors import ModelError, ModelUnavailable, UsageError
-from crewgraph.models.gate import gate_of
+from crewgraph.models.deadline import Deadline
+from crewgraph.models.gate import Gate, gate_of
 from crewgraph.models.messages import Reply, Request, portable
 from crewgraph.models.model import Model
 from crewgraph.models.parser import Fault, Parser
@@ -31,6 +32,7 @@ BACKOFF = 0.5
 """Seconds before the first retry. It doubles each time, with as much again of jitter."""
 LONGEST_WAIT = 600.0
 """A `Retry-After` beyond this is treated as an outage."""
+_ENDINGS = ("stop", "tool_calls", "length", "function_call", "eos", "end_turn")
 
 
 class _ReplyCodec(Codec):
@@ -43,23 +45,24 @@ class _ReplyCodec(Codec):
 _REPLY = _ReplyCodec(Any)
 
 
-async def call_model(scope: Scope, request: Request, replaying: Sequence[Hook] = ()) -> Reply:
+def call_model(scope: Scope, request: Request, replaying: Sequence[Hook] = ()) -> Awaitable[Reply]:
     if replaying:
-        return await through(scope, replaying, request, _through_middleware, "again")
-    return await _through_middleware(scope, request)
+        return through(scope, replaying, request, _inner, "again")
+    return _inner(scope, request)
+
+
+def _inner(scope: Scope, request: Request) -> Awaitable[Reply]:
+    hooked = scope.inherited.chain.model or scope.step.outcome is not scope.step.value
+    return _through_middleware(scope, request) if hooked else _recorded(scope, request)
 
 
 async def _through_middleware(scope: Scope, request: Request) -> Reply:
-    if (hooks := scope.inherited.chain.model) or scope.step.outcome is not scope.step.value:
-        return Reply(**loads((await wrapped(scope, hooks, request, _recorded, _REPLY)).data))
-    return await _recorded(scope, request)
+    return Reply(**loads((await wrapped(scope, scope.inherited.chain.model, request, _recorded, _REPLY)).data))
 
 
 async def _recorded(scope: Scope, request: Request) -> Reply:
-    value = await scope.perform(
-        _details(request.model.name, request.model.provider), ANY, _from_any_model, scope, request
-    )
-    return Reply(**value.plain)
+    details = _details(request.model.name, request.model.provider)
+    return Reply(**(await scope.perform(details, ANY, _from_any_model, scope, request)).plain)
 
 
 @functools.lru_cache(maxsize=256)
@@ -75,7 +78,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
             troubles.append(f"model {model.name!r} was passed over, having just failed")
             continue
         try:
-            reply = await _Call(scope, request, model).answer()
+            reply = await _Call(scope, request, model, gate).answer()
         except Fault as fault:
             said = without_keys(str(fault), model)[:1000].strip()
             trouble = f"model {model.name!r} failed{f' with HTTP {fault.status}' if fault.status else ''}: {said}"
@@ -103,14 +106,16 @@ def without_keys(text: str, model: Model) -> str:
 class _Call:
     """One request to one model, tried until it gives a whole answer."""
 
-    def __init__(self, scope: Scope, request: Request, model: Model) -> None:
-        self.scope, self.request, self.model, self.gate = scope, request, model, gate_of(model)
+    def __init__(self, scope: Scope, request: Request, model: Model, gate: Gate) -> None:
+        self.scope, self.request, self.model, self.gate = scope, request, model, gate
         others = request.authors - {model.name}
         body = {"messages": portable(request.messages, model.name) if others else request.messages, **request.params}
         if request.tools:
             body["tools"] = [tool.spec for tool in request.tools]
         body |= {"stream": True, "stream_options": {"include_usage": True}, **model.params}
-        self.body = {name: value for name, value in body.items() if value is not None}
+        self.body = (
+            {name: value for name, value in body.items() if value is not None} if None in body.values() else body
+        )
 
     @functools.cached_property
     def size(self) -> Sizer:
@@ -126,7 +131,10 @@ class _Call:
             raise ModelUnavailable(obstacle)
         await model.transport.prepare(model)
         while True:
-            reply, limit, usage = await self._with_retries()
+            try:
+                reply, limit, usage = await self._attempt()
+            except Fault as fault:
+                reply, limit, usage = await self._retry([fault])
             # A reply that stopped well short of our limit met one of the server's own.
             if (
                 reply.finish != "length"
@@ -144,24 +152,12 @@ class _Call:
                 f"model {model.name!r} was cut off at its output limit, after {usage.output_tokens} tokens. "
                 "Raise Model(max_output_tokens=...) or ask for less."
             )
-        if reply.finish not in (
-            "stop",
-            "tool_calls",
-            "length",
-            "function_call",
-            "eos",
-            "end_turn",
-        ) or reply.message.get("refusal"):
+        if reply.finish not in _ENDINGS or reply.message.get("refusal"):
             raise ModelError(f"model {model.name!r} gave no answer: {reply.message.get('refusal') or reply.finish}.")
         return reply
 
-    async def _with_retries(self) -> tuple[Reply, int | None, Usage]:
-        try:
-            return await self._attempt()
-        except Fault as fault:
-            first: list[Fault] = [fault]
-
-        # tenacity costs more than a call that succeeds, so it takes over only at the first fault.
+    async def _retry(self, first: list[Fault]) -> tuple[Reply, int | None, Usage]:
+        """tenacity costs more than a call that succeeds, so it takes over only at the first fault."""
         import tenacity
 
         async def attempt() -> tuple[Reply, int | None, Usage]:
@@ -209,9 +205,13 @@ class _Call:
                 await run.commit()
                 refused = False
                 try:
-                    await self._send(
-                        self.body | ({"max_tokens": most} if (most := limit or model.max_output_tokens) else {}), parser
-                    )
+                    most = limit or model.max_output_tokens
+                    with Deadline(model, parser):
+                        await model.transport.send(
+                            model, self.body | {"max_tokens": most} if most else self.body, parser, run
+                        )
+                    if parser.finish in (None, "error"):
+                        raise Fault("the stream ended before the answer did")
                 except Fault as fault:
                     refused = fault.refused and not parser.chunks
                     raise
@@ -230,33 +230,6 @@ class _Call:
             limit,
             usage,
         )
-
-    async def _send(self, body: dict[str, Any], parser: Parser) -> None:
-        model, loop = self.model, self.scope.run.loop
-        end, seen = loop.time() + model.timeout, 0
-        timer: asyncio.TimerHandle
-
-        def watch() -> None:
-            """One timer serves both limits, so that a chunk costs nothing."""
-            nonlocal timer, seen
-            if loop.time() >= end or parser.chunks == seen > 0:
-                deadline.reschedule(loop.time())
-            else:
-                seen, timer = parser.chunks, loop.call_later(min(model.stall_timeout, end - loop.time()), watch)
-
-        timer = loop.call_later(min(model.stall_timeout, model.timeout), watch)
-        try:
-            async with asyncio.timeout(None) as deadline:
-                await model.transport.send(model, body, parser, self.scope.run)
-        except TimeoutError:
-            late = (
-                f"no whole answer in {model.timeout} s" if loop.time() >= end else f"silent for {model.stall_timeout} s"
-            )
-            raise Fault(f"timed out: {late}") from None
-        finally:
-            timer.cancel()
-        if parser.finish in (None, "error"):
-            raise Fault("the stream ended before the answer did")
 
     def _billed(self, parser: Parser, reservation: Reservation | None) -> Usage:
         """What the provider reported. Failing that: under a cap, the most that it can have billed; else a guess."""

@@ -27,8 +27,8 @@ def obstacle(model: Model) -> str | None:
     return None
 
 
-async def session_of(run: Run) -> aiohttp.ClientSession:
-    return await run.resource("http", _new_session)
+def session_of(run: Run) -> aiohttp.ClientSession:
+    return run.resource("http", _new_session)
 
 
 def _new_session() -> aiohttp.ClientSession:
@@ -62,10 +62,10 @@ async def send(model: Model, body: dict[str, Any], parser: Parser, run: Run) -> 
     headers = {"Content-Type": "application/json", **body.pop("extra_headers", {})}
     if key := _key(model):
         headers["Authorization"] = f"Bearer {key.strip()}"
-    session = await session_of(run)
+    session = session_of(run)
     try:
         async with session.post(
-            url, data=orjson.dumps(body), headers=headers, proxy=proxy, allow_redirects=False
+            url, data=aiohttp.BytesPayload(orjson.dumps(body)), headers=headers, proxy=proxy, allow_redirects=False
         ) as response:
             if response.status != 200:
                 raise Fault(await response.text(errors="replace"), response.status, response.headers)

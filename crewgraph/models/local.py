@@ -10,10 +10,10 @@ import threading
 from typing import Any
 
 from crewgraph.engine.run import Run
-from crewgraph.engine.threads import Job
 from crewgraph.errors import MissingExtra, ModelUnavailable
 from crewgraph.models.model import Model
 from crewgraph.models.parser import Fault, Parser
+from crewgraph.threads import Job
 
 _servers: dict[tuple[str, int | None], Any] = {}
 _loading = threading.Lock()

@@ -9,10 +9,10 @@ import threading
 from typing import Any
 
 from crewgraph.engine.run import Run
-from crewgraph.engine.threads import Job
 from crewgraph.models.direct import session_of
 from crewgraph.models.model import Model
 from crewgraph.models.parser import Fault, Parser
+from crewgraph.threads import Job
 
 KEYS = {
     "anthropic": ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
@@ -70,7 +70,7 @@ async def send(model: Model, body: dict[str, Any], parser: Parser, run: Run) -> 
             model=model.name,
             num_retries=0,
             max_retries=0,
-            shared_session=await session_of(run),
+            shared_session=session_of(run),
         )
         async for chunk in stream:
             parser.feed(chunk.model_dump(exclude_none=True, warnings=False))

@@ -12,11 +12,11 @@ from crewgraph.engine.context import Context, as_node
 from crewgraph.engine.node import Node, checked_name
 from crewgraph.engine.run import log
 from crewgraph.engine.scope import Scope
-from crewgraph.engine.threads import Job
 from crewgraph.engine.typed import Codec
 from crewgraph.engine.values import Input, Value
 from crewgraph.errors import StepFailed, suggest
 from crewgraph.nodes.signature import documentation, signature_of
+from crewgraph.threads import Job
 
 THREAD_PATIENCE = 30.0
 """Seconds that a new attempt waits for the thread of the last one to end."""

@@ -177,21 +177,22 @@ class Tool(Function):
         arguments = self._checked(call.arguments)
         if (result := await consent.obtain(scope, call, arguments)) is not None:
             return await scope.perform(self._call_details(call), self.codec, asyncio.sleep, 0, result)
-        async with nullcontext() if self.signature.is_async else scope.run.threads:
-            if self.unsafe or step.status != "running":  # going on with a paused call is not a new call
-                count_tool_call(scope)
-            return await scope.perform(self._call_details(call), self.codec, self._work, scope, call, arguments)
+        if self.signature.is_async:
+            return await self._counted(scope, call, arguments)
+        async with scope.run.threads:
+            return await self._counted(scope, call, arguments)
+
+    def _counted(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Awaitable[Value]:
+        if self.unsafe or scope.step.status != "running":  # going on with a paused call is not a new call
+            count_tool_call(scope)
+        return scope.perform(self._call_details(call), self.codec, self._work, scope, call, arguments)
 
     def _call_details(self, call: ToolCall) -> bytes:
-        shown = dumps(call.arguments, lossy=True)
-        arguments = (
-            loads(shown)
-            if len(shown) < 2000
-            else {name: str(plain(value, lossy=True))[:500] for name, value in call.arguments.items()}
-        )
-        return dumps(
-            {"kind": "tool", "name": self.name, "arguments": arguments} | ({"unsafe": True} if self.unsafe else {})
-        )
+        about = {"kind": "tool", "name": self.name} | ({"unsafe": True} if self.unsafe else {})
+        if len(whole := dumps(about | {"arguments": call.arguments}, lossy=True)) < 2000:
+            return whole
+        brief = {name: str(plain(value, lossy=True))[:500] for name, value in call.arguments.items()}
+        return dumps(about | {"arguments": brief})
 
     async def _work(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Value:
         try:

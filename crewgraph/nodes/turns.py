@@ -41,7 +41,7 @@ class Turns:
     def __init__(self, agent: Agent, scope: Scope, opening: list[Message]) -> None:
         self.agent, self.scope, self.transcript = agent, scope, Transcript(opening)
         self.model = agent.model_in(scope.run.model)
-        self.in_session = scope.parent is None and scope.run.history.root.note("run:header")["session"]
+        self.in_session = scope.parent is None and scope.run.header.session
         scope.hand_down(state={}, conversation=())
 
         members: Sequence[Middleware] = scope.inherited.chain.active
@@ -141,7 +141,7 @@ class Turns:
     # Tool calls
 
     async def _run_calls(self, turn: Scope, calls: list[Asked]) -> Value | None:
-        keys = [dumps([call.name, sorted(call.arguments.items()), call.problem]) for call in calls]
+        keys = [dumps([call.name, call.problem or "", dict(sorted(call.arguments.items()))]) for call in calls]
         if not turn.step.children.keys() & {"tool:0"} or turn.step.children["tool:0"].epoch:
             self._stop_if_stuck(turn, calls, keys)
         scopes = [turn.child(f"tool:{at}") for at in range(len(calls))]

@@ -57,7 +57,7 @@ class Guard(Middleware):
             return await next(call)
         given = await self._screen(ctx, "input", call.input, Blocked, f"the input of {node}")
         if isinstance(node, Agent) and (earlier := ctx._scope.inherited.conversation) and not self._rewrites:
-            sent = ctx._scope.run.history.root.note("run:header")["conversation"]  # by a caller, unlike a session's
+            sent = ctx._scope.run.header.conversation  # by a caller, unlike a session's
             await self._screen(ctx, "input", earlier if sent else None, Blocked, f"the conversation of {node}")
         spoken = isinstance(node, Agent) and not any(tool.terminal for tool in node.tools)
         if "output" in self._rewrites:

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 from crewgraph.checkpoints.postgres import PostgresStore
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.crews.spreading import Part
-from crewgraph.engine.runs import info_of
 from crewgraph.errors import RunLocked, RunNotFound, StoreError, UsageError, needs_extra
 
 with needs_extra("a cluster", "temporal"):
@@ -145,7 +144,7 @@ class Cluster:
             while True:
                 with suppress(RunLocked):  # a dead owner's lease has yet to run out
                     try:
-                        info = await info_of(self._service.store, run_id)
+                        info = await self._service.store.info(run_id)
                     except RunNotFound:
                         return None
                     driver = self._service.driver(self._nodes[info.node], run_id)

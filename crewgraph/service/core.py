@@ -16,6 +16,7 @@ from crewgraph.engine import runs
 from crewgraph.engine.context import as_node
 from crewgraph.engine.driver import Driver, RunOptions
 from crewgraph.engine.events import Event, Subscriber
+from crewgraph.engine.header import INPUT
 from crewgraph.engine.launch import store_input
 from crewgraph.engine.node import Node
 from crewgraph.engine.run import log
@@ -40,8 +41,6 @@ if TYPE_CHECKING:
     from fastapi import APIRouter, FastAPI
 
     from crewgraph.service.cluster import Cluster
-
-_EVERY = 2**31
 
 
 class UnknownNode(UsageError):
@@ -159,7 +158,7 @@ class Service:
     async def _recover(self, marks: Mapping[str, str]) -> None:
         """Start the runs of each status that have that mark in their summary."""
         for status, mark in marks.items():
-            for info in reversed(await self.store.runs(status=status, limit=_EVERY)):
+            for info in reversed(await self.store.runs(status=status, limit=None)):
                 if info.summary.get(mark) and info.node in self.nodes and info.run_id not in self._waiting:
                     await self._start(info.node, info.run_id, info.summary.get("user"))
 
@@ -216,10 +215,10 @@ class Service:
             run = await runs.get(self.store, driver.run_id)
         except RunNotFound:
             return False
-        if not run.header:
+        if not run.header.trace:
             return False
         given = None if input is None else store_input(input, driver.node.chain)
-        same = given == run.history.root.notes.get("run:input") or not same_input
+        same = given == run.history.root.notes.get(INPUT) or not same_input
         if not (same and run.info.node == driver.node.name and run.info.summary.get("user") == user):
             raise RunLocked(f"the run id {driver.run_id!r} is taken. Choose another.")
         if run.info.status == QUEUED and self._cluster is not None:

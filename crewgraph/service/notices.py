@@ -9,8 +9,8 @@ from typing import Any
 
 from crewgraph.engine.events import Event
 from crewgraph.engine.run import log
-from crewgraph.engine.threads import Job
 from crewgraph.errors import UsageError, needs_extra
+from crewgraph.threads import Job
 
 MAX_WAITING = 1000
 

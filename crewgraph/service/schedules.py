@@ -14,7 +14,6 @@ from crewgraph.checkpoints import Store
 from crewgraph.checkpoints.store import SESSION, UNFINISHED
 from crewgraph.engine.context import as_node
 from crewgraph.engine.run import log
-from crewgraph.engine.runs import info_of
 from crewgraph.engine.sessions import PREFIX
 from crewgraph.errors import CrewgraphError, RunLocked, RunNotFound, UsageError, needs_extra
 
@@ -74,7 +73,7 @@ class Schedule:
                     return
                 state["slot"], status = slot, None
                 with suppress(RunNotFound):
-                    status = state.get("run") and (await info_of(service.store, state["run"])).status
+                    status = state.get("run") and (await service.store.info(state["run"])).status
                 if status in UNFINISHED:
                     return
                 failed = status == "failed" or state.pop("refused", False)
@@ -94,7 +93,7 @@ class Schedule:
 
     async def state(self, store: Store) -> dict[str, Any]:
         try:
-            return (await store.read(f"{PREFIX}schedule {self.name}"))[0].summary
+            return (await store.info(f"{PREFIX}schedule {self.name}")).summary
         except RunNotFound:
             return {}
 

@@ -37,6 +37,7 @@ async def _raises(error: type[Exception], action: Awaitable[object], what: str) 
 async def _missing(store: Store, other: Store) -> None:
     _expect(await store.runs(), [], "the listing of an empty store")
     await _raises(RunNotFound, store.read("none"), "reading a missing run")
+    await _raises(RunNotFound, store.info("none"), "asking about a missing run")
     await _raises(RunNotFound, store.claim("none"), "claiming a missing run without a node")
 
 
@@ -60,7 +61,7 @@ async def _entries(store: Store, other: Store) -> None:
 
 async def _ownership(store: Store, other: Store) -> None:
     claim = await store.claim("owned", "node")
-    _expect((await other.read("owned"))[0].status, "running", "the status of an owned run")
+    _expect((await other.info("owned")).status, "running", "the status of an owned run")
     for handle in (store, other):
         await _raises(RunLocked, handle.claim("owned"), "claiming an owned run")
     await store.release(claim, "failed", {})
@@ -94,6 +95,7 @@ async def _listing(store: Store, other: Store) -> None:
         await store.release(await store.claim(run_id, "node"), status, {})
     _expect([info.run_id for info in await other.runs()], ["c", "b", "a"], "the listing, newest first")
     _expect([info.run_id for info in await other.runs(limit=1, offset=1)], ["b"], "a page of the listing")
+    _expect([info.run_id for info in await other.runs(limit=None, offset=1)], ["b", "a"], "a listing without a limit")
     _expect([info.run_id for info in await other.runs(status="completed")], ["c", "a"], "a listing by status")
     await store.release(await store.claim("b"), "crashed", {})
     _expect([info.run_id for info in await other.runs(status="crashed")], ["b"], "a crashed run, once released")
@@ -104,13 +106,13 @@ async def _inbox(store: Store, other: Store) -> None:
     claim = await store.claim("mail", "node")
     await other.send("mail", b"first")
     await other.send("mail", b"second")
-    await asyncio.sleep(0.15)
+    _expect(await store.addressed(), {"mail"}, "the runs with messages")
     _expect(await store.receive(claim), [b"first", b"second"], "the messages")
     _expect(await store.receive(claim), [], "the messages once taken")
+    _expect(await store.addressed(), set(), "the runs with messages, once those are taken")
     await other.send("mail", b"late")
     await store.release(claim, "paused", {})
     claim = await store.claim("mail")
-    await asyncio.sleep(0.15)
     _expect(await store.receive(claim), [], "the messages meant for an earlier owner")
     await store.delete(claim)
 

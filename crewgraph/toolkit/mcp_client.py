@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps
-from crewgraph.checkpoints.sharing import shared
+from crewgraph.checkpoints.sharing import Share
 from crewgraph.engine.context import Context
 from crewgraph.engine.node import Setting, checked_name
 from crewgraph.engine.scope import Scope
@@ -97,7 +97,7 @@ class MCP(Toolset):
     @asynccontextmanager
     async def kept_open(self) -> AsyncIterator[None]:
         """Share one connection among all the runs in this block. Otherwise it ends with the last run to use it."""
-        async with shared(self, self._connection):
+        async with Share(self, self._connection):
             yield
 
     def obstacles(self, setting: Setting) -> Iterator[str]:
@@ -115,7 +115,7 @@ class MCP(Toolset):
         return Connection(self)
 
     async def ask(self, scope: Scope, request: Callable[[Any], Awaitable[Any]]) -> Any:
-        return await (await scope.run.resource(self, self._connection)).ask(request)
+        return await scope.run.resource(self, self._connection).ask(request)
 
     async def execute(self, scope: Scope, given: Input) -> Value:
         async def describe(client: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class Job:
         self._function = function
         self._context = contextvars.copy_context()
         self._loop = asyncio.get_running_loop()
-        self._outcome: asyncio.Future[tuple[Any, BaseException | None]] = self._loop.create_future()
+        self.outcome: asyncio.Future[tuple[Any, BaseException | None]] = self._loop.create_future()
         try:
             inbox = _idle.pop()
         except IndexError:
@@ -39,7 +39,7 @@ class Job:
         inbox.put(self)
 
     async def result(self) -> Any:
-        value, error = await self._outcome
+        value, error = await self.outcome
         if error is not None:
             raise error
         return value
@@ -55,8 +55,8 @@ class Job:
             self._loop.call_soon_threadsafe(self._deliver, outcome)
 
     def _deliver(self, outcome: tuple[Any, BaseException | None]) -> None:
-        if not self._outcome.done():
-            self._outcome.set_result(outcome)
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
 
 
 def _serve(inbox: queue.SimpleQueue[Job]) -> None:
