@@ -1,3 +1,4 @@
+import asyncio
 import email.utils
 import json
 import random
@@ -11,7 +12,7 @@ from provider import Provider, Say
 
 from crewgraph import Agent, Attachment, Crew, Model, Price, Task, tool
 from crewgraph.errors import RunFailed
-from crewgraph.models import gate, prices
+from crewgraph.models import gate, prices, via_litellm
 
 NAMES = ["mock", "hosted_vllm/mock", "anthropic/claude-sonnet-5"]
 every_route = pytest.mark.parametrize("name", NAMES, ids=["direct", "litellm-openai", "litellm-anthropic"])
@@ -183,13 +184,26 @@ def test_timeouts_are_retried(provider, say, limit):
     assert result.output == "ok" and result.usage.estimated
 
 
-def test_usage_is_counted_per_call_and_missing_usage_is_estimated(provider):
-    model = provider.model(lambda body: Say("an answer", usage="quiet" not in str(body)))
+@pytest.mark.parametrize("name", NAMES[:2])
+def test_usage_is_counted_per_call_and_missing_usage_is_estimated(provider, name):
+    model = provider.model(lambda body: Say("an answer", usage="quiet" not in str(body)), name=name)
     result = Crew("c", [Task("x", Agent("a", model), "loud"), Task("y", Agent("b", model), "quiet")]).run()
     a, b = result.costs["agent"]["a"], result.costs["task"]["y"]
     assert (a.calls, a.estimated, b.calls, b.estimated) == (1, False, 1, True)
     assert b.input_tokens and b.output_tokens and b.usd
     assert Agent("a", provider.model("hi", price=None)).run("go").usage.usd is None
+
+
+async def test_a_litellm_callback_of_the_users_still_hears_of_calls(provider, monkeypatch):
+    litellm, heard = via_litellm.library(), asyncio.Event()
+
+    async def callback(*_, **__):
+        heard.set()
+
+    monkeypatch.setattr(litellm, "success_callback", [callback])
+    monkeypatch.setattr(litellm, "_async_success_callback", [])
+    assert (await Agent("a", provider.model("hi", name=NAMES[1])).arun("go")).output == "hi"
+    await asyncio.wait_for(heard.wait(), 20)
 
 
 def test_each_token_is_in_one_price_class(provider):

@@ -72,8 +72,8 @@ def agent():
     def lookup(key: str) -> str:
         return str(work.tick())
 
-    name = "hosted_vllm/mock" if VARIANT == "litellm" else "mock"
-    model = Model(name, base_url=work.URL, api_key="none", price=Price(1, 1))
+    name, url = ("openai/gpt-5.5", None) if VARIANT == "litellm" else ("mock", work.URL)
+    model = Model(name, base_url=url, api_key="none", price=Price(1, 1))
     return Agent("agent", model, tools=[lookup if VARIANT == "blocking" else work.lookup])
 
 

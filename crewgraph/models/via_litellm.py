@@ -31,6 +31,7 @@ _OFFLINE = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
 }
+_LISTENERS = ("callbacks", "success_callback", "_async_success_callback")
 _importing = threading.Lock()
 
 
@@ -73,7 +74,13 @@ async def send(model: Model, body: dict[str, Any], parser: Parser, run: Run) -> 
             shared_session=session_of(run),
         )
         async for chunk in stream:
-            parser.feed(chunk.model_dump(exclude_none=True, warnings=False))
+            data = chunk.model_dump(exclude_none=True, warnings=False)
+            # Where the provider reports no usage, litellm makes some up. `chunks` has what really came.
+            if "usage" in data and not any(getattr(each, "usage", None) for each in reversed(stream.chunks)):
+                del data["usage"]
+            parser.feed(data)
+            if stream.sent_stream_usage and not any(getattr(litellm, name) for name in _LISTENERS):
+                break  # all that is left is to write a log for nobody
     except Fault:
         raise
     except Exception as error:
