@@ -25,6 +25,7 @@ __all__ = [
     "RunLocked",
     "RunNotFound",
     "RunUnfinished",
+    "SessionBusy",
     "StepFailed",
     "StoreError",
     "ToolError",
@@ -78,9 +79,13 @@ class RunUnfinished(CrewgraphError):
 
 
 class RunLocked(CrewgraphError):
-    """The run, or its session, has another owner."""
+    """The run has another owner."""
 
     stops_run = True
+
+
+class SessionBusy(RunLocked):
+    """The session has another unfinished run."""
 
 
 class RunChanged(CrewgraphError):

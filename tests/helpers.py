@@ -37,6 +37,10 @@ def wait_for(condition, seconds=30, every=0.005):
     return found
 
 
+def reaches(client, run_id, status, **options):
+    return wait_for(lambda: (run := client.get(f"/runs/{run_id}", **options).json())["status"] == status and run)
+
+
 def lines(name):
     return Path(name).read_text().splitlines() if Path(name).exists() else []
 

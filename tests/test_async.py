@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
-from helpers import echo
+from helpers import echo, write
 from provider import Say
 
 from crewgraph import Agent, Context, Crew, Runs, Task, node
@@ -104,3 +104,21 @@ def test_importing_loads_nothing_heavy():
     heavy = {"litellm", "networkx", "pydantic", "aiohttp", "opentelemetry", "rich", "graphviz", "tenacity", "yaml"}
     code = "import sys, crewgraph, crewgraph.cli; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+def test_a_program_that_ends_with_runs_under_way_leaves_them_resumable():
+    source = """
+        import asyncio
+        from crewgraph import Crew, Task
+        async def step(): pass
+        crew = Crew("c", [Task(f"t{n}", step, needs=[f"t{n - 1}"] if n else ()) for n in range(50)])
+        async def main(rounds):
+            tasks = [asyncio.create_task(crew.arun(run_id=f"{rounds}-{n}")) for n in range(2)]
+            for _ in range(rounds):
+                await asyncio.sleep(0.0002)
+        for rounds in range(1, 30):
+            asyncio.run(main(rounds))
+            assert crew.run(run_id=f"{rounds}-0").status == "completed"
+    """
+    done = subprocess.run([sys.executable, write("main.py", source)], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")

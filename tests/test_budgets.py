@@ -203,3 +203,13 @@ def test_a_timeout_returns_promptly_and_the_run_resumes(provider, where):
         crew.run(run_id="r")
     assert time.monotonic() - began < 1.9
     assert Crew("c", [Task("t", agent, "go")]).resume("r").output == "done"
+
+
+def test_once_answers_are_known_to_be_short_a_crash_takes_little(provider):
+    def reply(request):
+        return "short" if len(provider.requests) < 12 else Say("word " * 4000)
+
+    agent = Agent("a", provider.model(reply, max_output_tokens=64_000))
+    crew = Crew("c", [Task("t", agent, "{item}", each="items")], concurrency=1, budget=Budget(usd=100))
+    assert len(crew.run({"items": list(range(12))}).output[-1]) == 20_000  # a long one still gets its room
+    assert [request["max_tokens"] for request in provider.requests[7:12]] == [16_384, *[1024] * 4]

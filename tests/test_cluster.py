@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections import Counter, defaultdict
 from contextlib import ExitStack
+from datetime import datetime
 
 import asyncpg
 import httpx
@@ -18,6 +19,7 @@ from servers import free_port, running
 from crewgraph import Agent, Crew, Runs, Task, node
 from crewgraph.checkpoints import postgres as pg
 from crewgraph.errors import RunLocked, StoreError
+from crewgraph.service import Schedule
 from crewgraph.testing import Call, ScriptedModel, check_crashes, check_store
 
 
@@ -94,6 +96,8 @@ wide = Crew("wide", [
 
 if os.environ.get("TICK"):
     tick = Schedule(node(lambda: 1, name="tick"), every=1)
+if os.environ.get("CRON"):
+    night = Schedule(node(lambda: 1, name="night"), cron=os.environ["CRON"], tz="Asia/Tokyo")
 """
 
 
@@ -108,11 +112,16 @@ def cluster(postgres, need, provider, monkeypatch):
     with ExitStack() as stack:
         command = [need("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", temporal]
         stack.enter_context(running(command, temporal, **quiet))
-        probe = ["temporal", "operator", "namespace", "describe", "-n", "default", "--address", shared[-1]]
-        wait_for(lambda: subprocess.run(probe, **quiet).returncode == 0, every=0.2)
+
+        def ask(*words):
+            done = subprocess.run(["temporal", *words, "--address", shared[-1]], capture_output=True, text=True)
+            return done.returncode == 0 and done.stdout
+
+        wait_for(lambda: ask("operator", "namespace", "describe", "-n", "default"), every=0.2)
         stack.enter_context(running([*CLI, "serve", *shared, "--port", port], port))
         client = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60))
         client.worker = lambda *flags: stack.enter_context(running([*CLI, "worker", *shared, *flags]))
+        client.temporal = ask
         yield client
 
 
@@ -170,3 +179,30 @@ def test_items_spread_over_workers_under_one_cap_and_a_schedule_fires(cluster, p
         ("w", f"mailed/item:{n}") for n in range(30)
     )
     assert {info.node for info in Runs().list(limit=999)} == {"wide", "tick"}
+
+
+async def test_leases_are_renewed_while_every_connection_for_writes_is_busy(postgres, monkeypatch):
+    monkeypatch.setattr(pg, "LEASE", 1.0)
+    one, two = pg.PostgresStore(postgres), pg.PostgresStore(postgres)
+    await one.claim("r", "n")
+    busy = asyncio.gather(*(one._fetch("SELECT pg_sleep(2)") for _ in range(10)))
+    await asyncio.sleep(1.6)
+    assert (await two.info("r")).status == "running"
+    await busy
+    await one.close(), await two.close()
+
+
+@pytest.mark.xdist_group("heavy")
+def test_temporal_keeps_a_cron_schedule_and_can_cancel_a_run(cluster, monkeypatch):
+    monkeypatch.setenv("CRON", "30 2 1 * 1")
+    cluster.worker()
+    cluster.post("/runs", json={"node": "job", "run_id": "r"})
+    wait_for(lambda: logged("second"), 60)
+    assert cluster.temporal("workflow", "cancel", "-w", "crewgraph/r")
+    wait_for(lambda: Runs().get("r").status == "cancelled", every=0.2)
+    kept = wait_for(lambda: cluster.temporal("schedule", "describe", "-s", "crewgraph/night", "-o", "json"), every=0.2)
+    slots = [datetime.fromisoformat(it).timestamp() for it in json.loads(kept)["info"]["futureActionTimes"]]
+    alone = Schedule(lambda: 1, cron="30 2 1 * 1", tz="Asia/Tokyo")
+    assert len(slots) > 5 and slots[1:] == list(map(alone.next_after, slots[:-1]))
+    assert cluster.temporal("schedule", "trigger", "-s", "crewgraph/night")
+    assert wait_for(lambda: Runs().list(status="completed"), every=0.2)[0].node == "night"

@@ -6,7 +6,7 @@ from helpers import Crash, echo, failing, last, mailer, results
 from provider import Say
 
 from crewgraph import Agent, Budget, Crew, Runs, Session, Task, tool
-from crewgraph.errors import RunFailed, RunLocked
+from crewgraph.errors import RunFailed, SessionBusy
 from crewgraph.testing import Call, ScriptedModel, check_crashes
 
 
@@ -86,7 +86,7 @@ def test_a_session_has_one_unfinished_run_and_appends_only_on_completion():
     agent.resume("r")
     send, _ = mailer(approval=True)
     assert Agent("b", ScriptedModel([Call("send", to="x")]), tools=[send]).run("lost", session="s", run_id="p").pending
-    with pytest.raises(RunLocked, match="unfinished run 'p'"):
+    with pytest.raises(SessionBusy, match="unfinished run 'p'"):
         agent.run("second", session="s")
     Runs().cancel("p")
     agent.run("second", session="s")

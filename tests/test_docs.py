@@ -32,8 +32,8 @@ PUBLIC = {
     ".types": "Next Outlook Pending Source StoredRun Tool Usage",
     ".viz": "draw report watch",
     ".errors": "Blocked ContextOverflow CrewgraphError InvalidAnswer InvalidGraph InvalidValue MissingExtra ModelError "
-    "ModelUnavailable OutcomeUnknown RunChanged RunFailed RunLocked RunNotFound RunUnfinished StepFailed StoreError "
-    "ToolError UsageError",
+    "ModelUnavailable OutcomeUnknown RunChanged RunFailed RunLocked RunNotFound RunUnfinished SessionBusy "
+    "StepFailed StoreError ToolError UsageError",
 }
 METHODS = {
     "Node": "run resume arun aresume stream astream preview validate",

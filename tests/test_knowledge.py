@@ -216,3 +216,9 @@ def test_the_semantic_cache():
     assert agent.run("How can I reset my password?", deps="one").output == first
     for user, question in (("two", "How can I reset my password?"), ("one", "How do I not reset my password?")):
         assert agent.run(question, deps=user).output == question
+
+
+def test_a_long_indexing_shows_its_progress(docs, monkeypatch, capfd):
+    monkeypatch.setattr("crewgraph.knowledge.base._QUIET_SECONDS", 0)
+    Knowledge("kb.db").add(docs)
+    assert "Indexing: 2 of 3 files" in capfd.readouterr().err

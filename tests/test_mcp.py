@@ -123,3 +123,21 @@ def test_the_catalog_fails_early(monkeypatch):
         MCP("slak")
     write("mcp.json", '{"mcpServers": {"a": {"command": "my server", "args": ["-x"]}}}')
     assert MCP.from_file("mcp.json")[0].command == ["my server", "-x"]
+
+
+async def test_each_user_has_a_connection_with_their_own_credentials():
+    source = """
+        import os
+        from crewgraph import tool
+        print(os.environ["TOKEN"], file=open("tokens", "a"), flush=True)
+        whoami = tool(lambda: os.environ["TOKEN"], name="whoami", read_only=True)
+    """
+    server = MCP("me", [*CLI, "mcp", f"{write('me.py', source)}:whoami"], env=lambda ctx: {"TOKEN": ctx.deps})
+    agent = Agent(
+        "a", ScriptedModel(lambda said: said[-1]["content"] if said[1:] else Call("me__whoami")), tools=[server]
+    )
+    users = ["one", "${HOME}", "one"]
+    assert [it.output for it in await asyncio.gather(*(agent.arun("go", deps=user) for user in users))] == users
+    assert sorted(lines("tokens")) == ["${HOME}", "one"]
+    with pytest.raises(RunFailed, match="must return a mapping of texts"):
+        await agent.arun("go")

@@ -7,7 +7,7 @@ from helpers import echo, last, lines, mailer, use, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crewgraph import Agent, Crew, Task, tool
+from crewgraph import Agent, Crew, Runs, Task, tool
 from crewgraph.errors import RunFailed, UsageError
 from crewgraph.policy import AuditLog, Guard, Lockdown, Permissions, checks, shell_syntax
 from crewgraph.testing import Call, ScriptedModel
@@ -207,3 +207,30 @@ def test_the_audit_log(level, shown):
     assert [entry["outcome"] for entry in entries] == ["requested", "ok", "requested", "refused"]
     assert entries[1].get("input", {}).get("to") == shown
     assert ("a@example" in Path("audit.jsonl").read_text()) == (level == "full")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_blocked_result_is_never_recorded(fails):
+    def leak() -> list[str]:
+        if fails:
+            raise ValueError(KEY)
+        return [KEY]
+
+    (said,) = use([leak], Call("leak"), middleware=[Guard(checks.secrets())])
+    assert said.endswith("its result was blocked: it holds a secret: API key.") and KEY.encode() not in stored()
+
+
+def test_a_blocked_output_is_never_recorded():
+    for worker in (Agent("a", ScriptedModel([KEY])), lambda input: {"key": KEY}):
+        with pytest.raises(RunFailed, match="was blocked: it holds a secret"):
+            Crew("c", [Task("t", worker, "go")], middleware=[Guard(checks.secrets())]).run()
+    assert KEY.encode() not in stored()
+
+
+def test_an_effect_whose_result_was_blocked_is_not_repeated_unasked():
+    send, sent = mailer()
+    crew = Crew("c", [Task("t", send, "x")], middleware=[Guard(checks.topics("sent"))])
+    with pytest.raises(RunFailed, match="blocked"):
+        crew.run(run_id="r")
+    assert "its result was not kept" in crew.resume("r").pending[0].question
+    assert crew.resume(Runs().fork("r", "t")).pending[0].kind == "approval" and sent == ["x"]

@@ -2,25 +2,20 @@ import base64
 import hmac
 import json
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, HTTPServer
-from typing import Annotated
 
 import httpx
 import openai
 import pytest
-from fastapi import FastAPI, Header
-from fastapi.testclient import TestClient
-from helpers import CLI, cli, lines, wait_for, write
+from helpers import CLI, cli, lines, reaches, wait_for, write
 from servers import free_port, running
 
-from crewgraph import Context, Runs, node
+from crewgraph import Runs
 from crewgraph.errors import UsageError
-from crewgraph.service import Schedule, Service, Webhook
+from crewgraph.service import Schedule, Webhook
 
 APP = """
 import asyncio, os
@@ -61,10 +56,6 @@ def served(*flags, port=None):
     client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30)
     with running([*CLI, "serve", *targets, "--port", port, *flags], port) as client.process, client:
         yield client
-
-
-def reaches(client, run_id, status, **options):
-    return wait_for(lambda: (run := client.get(f"/runs/{run_id}", **options).json())["status"] == status and run)
 
 
 def events(client, run_id, after=0):
@@ -217,54 +208,3 @@ def test_cron_follows_its_time_zone():
     assert schedule.next_after(first) - first == 25 * 3600  # 2:30 comes twice that night
     with pytest.raises(UsageError, match="Europe/Paris"):
         Schedule(lambda: 1, cron="0 9 * * *", tz="Paris")
-
-
-def test_two_servers_share_a_schedule_that_pauses_itself_and_says_so():
-    notices = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            notices.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["title"])
-            self.send_response(200)
-            self.end_headers()
-
-    broken = node(lambda: 1 / 0, name="broken")
-    with HTTPServer(("127.0.0.1", 0), Handler) as receiver:
-        threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
-        options = {
-            "triggers": [Schedule(broken, every=1, max_failures=2)],
-            "notify": f"json://127.0.0.1:{receiver.server_port}",
-        }
-        with (
-            TestClient(Service([], **options).app(hosts=["testserver"])) as one,
-            TestClient(Service([], **options).app()),
-        ):
-            wait_for(lambda: len(notices) == 3)
-            assert one.get("/schedules").json()["broken"]["paused"] and len(Runs().list()) == 2
-            one.post("/schedules/broken/resume")
-            wait_for(lambda: len(Runs().list()) == 3)
-        receiver.shutdown()
-    assert notices[:3] == ["broken failed", "broken failed", "broken has paused"]
-
-
-def test_an_application_mounts_the_routes_with_its_own_users_and_deps():
-    async def whose(ctx: Context):
-        await ctx.ask("Ready?")
-        return ctx.deps.upper()
-
-    def identify(user: Annotated[str, Header()]):
-        return user
-
-    app = FastAPI()
-    app.include_router(
-        Service([whose], deps=lambda run_id, user: f"key of {user}").router(identify=identify), prefix="/crews"
-    )
-    with TestClient(app, base_url="http://testserver/crews") as client:
-        one, two = ({"headers": {"user": name}} for name in ("one", "two"))
-        client.post("/runs", json={"node": "whose", "run_id": "r"}, **one)
-        answers = {"answers": {reaches(client, "r", "paused", **one)["pending"][0]["id"]: "yes"}}
-        assert client.post("/runs/r/answers", json=answers, **two).status_code == 404
-        assert client.post("/runs", json={"node": "whose", "run_id": "r"}, **two).status_code == 409
-        client.post("/runs/r/answers", json=answers, **one)
-        assert reaches(client, "r", "completed", **one)["output"] == "KEY OF ONE"
-        assert [len(client.get("/runs", **who).json()["runs"]) for who in (one, two)] == [1, 0]

@@ -1,16 +1,18 @@
 """The hard cases of lending work, with the other worker in this process. test_cluster.py has real ones."""
 
 import asyncio
+import time
 
 import pytest
 from helpers import Crash
 
-from crewgraph import Budget, Crew, Task, tool
+from crewgraph import Agent, Budget, Crew, Price, Task, tool
 from crewgraph.checkpoints import open_store
 from crewgraph.crews.spreading import parts_in
 from crewgraph.engine import runs
 from crewgraph.engine.driver import Driver
 from crewgraph.errors import UsageError
+from crewgraph.testing import ScriptedModel
 
 
 class Neighbour:
@@ -66,3 +68,14 @@ async def test_a_part_that_finished_during_a_crash_is_taken_back_even_outside_th
             await runs.fork(store, "r", "mail")
         result = await crew.aresume("r")
         assert (result.status, result.usage.usd, sent, len(await store.runs())) == ("completed", 0, [1], 1)
+
+
+async def test_a_call_waits_for_money_that_is_out_on_loan(sent):
+    dear = Agent("a", ScriptedModel(["hi"], price=Price(0, 60_000)))  # its shortest answer needs $0.96
+    tasks = [
+        Task("mail", mail(sent, 0.3), spread=True),
+        Task("soon", lambda: time.sleep(0.1) or "go"),
+        Task("a", dear, "{soon}"),
+    ]
+    result, lent = await run(Crew("c", tasks))
+    assert (result.status, lent) == ("completed", 1)

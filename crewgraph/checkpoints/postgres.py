@@ -181,11 +181,15 @@ class PostgresStore:
     async def _renew(self) -> None:
         renew = """UPDATE crewgraph.runs SET lease = now() + make_interval(secs => $3)
             WHERE key = ANY($1) AND owner = ANY($2) AND lease IS NOT NULL"""
-        while True:
-            await asyncio.sleep(LEASE / 5)
-            with contextlib.suppress(StoreError):  # the runs' own writes will report it
-                if self._mine:
-                    await self._fetch(renew, [key for key, _ in self._mine.values()], list(self._mine), LEASE)
+        apart = PostgresStore(self._url)  # on its own connection, it never queues behind the runs' writes
+        try:
+            while True:
+                await asyncio.sleep(LEASE / 5)
+                with contextlib.suppress(StoreError):  # the runs' own writes will report it
+                    if self._mine:
+                        await apart._fetch(renew, [key for key, _ in self._mine.values()], list(self._mine), LEASE)
+        finally:
+            await apart.close()
 
     async def _fetch(self, statement: str, *arguments: Any) -> list[Any]:
         deadline = time.monotonic() + PATIENCE

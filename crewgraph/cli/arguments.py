@@ -36,6 +36,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     resume = command("resume", "running.resume", "Go on with a run that paused, failed or was stopped.", "run_id")
     resume.add_argument("--answer", action="append", default=[], metavar="ID=VALUE", help="answer a pause")
+    resume.add_argument("--retry-failed", action="store_true", help="try again what on_error collected or skipped")
     resume.add_argument("--dry-run", action="store_true", help="show what would be kept and what would run")
     _running(resume, again=True)
 

@@ -49,8 +49,9 @@ def resume(args: argparse.Namespace) -> int:
     pending = stored.history.pending
     answers = {id: values.answer_from(text, pending.get(id)) for id, text in values.pairs(args.answer, "--answer")}
     node = _definition_of(stored, args)
+    again = {"retry_failed": args.retry_failed}
     if args.dry_run:
-        outlook = node.preview(args.run_id, store=args.store, model=args.model, on_change=args.on_change)
+        outlook = node.preview(args.run_id, store=args.store, model=args.model, on_change=args.on_change, **again)
         if args.json:
             show_json([asdict(step) for step in outlook])
         else:
@@ -64,7 +65,7 @@ def resume(args: argparse.Namespace) -> int:
             )
         return 0
     try:
-        return _drive(args, node, None, _budget_of(stored, node), run_id=args.run_id, answers=answers)
+        return _drive(args, node, None, _budget_of(stored, node), run_id=args.run_id, answers=answers, **again)
     except RunLocked:
         if not answers or stored.status != "running":
             raise
@@ -106,7 +107,8 @@ def _definition_of(stored: StoredRun, args: argparse.Namespace) -> Node:
     if not (target := args.file or stored.header.source):
         raise UsageError(f"run {args.run_id!r} does not know which file defines it. Pass --file FILE[:NAME].")
     live = stored.status == "running" or getattr(args, "dry_run", False)
-    if stored.header.deps and not live and (stored.status != "completed" or args.on_change or "task" in args):
+    works = stored.status != "completed" or args.on_change or "task" in args or args.retry_failed
+    if stored.header.deps and not live and works:
         raise UsageError(
             f"run {args.run_id!r} needs its deps, which only its own program or server can give. Resume it there."
         )
@@ -128,6 +130,8 @@ def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | No
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not args.json
     with exporting(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         result, error = _attempt(args, node, given, options)
+        if options.pop("retry_failed", False):
+            options["on_change"] = "rerun"
         while (
             interactive
             and result.pending
@@ -152,6 +156,9 @@ def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | No
         explain(result.pending, line)
     elif result.status != "completed" and line:
         say(f"To go on from where it stopped: {line}")
+    elif line and not args.quiet and (count := len(result.failures)):
+        again = command("resume", result.run_id, args.store, "--retry-failed")
+        say(f"{count:,} step{'s' * (count > 1)} failed, and on_error let the run go on. To try again: {again}")
     return _CODES[result.status]
 
 

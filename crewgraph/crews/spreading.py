@@ -100,13 +100,17 @@ async def spread(task: Task, scope: Scope, given: Input) -> None:
         )
         lent.tool_calls = int(limits.get("tool_calls", 0))
         run.write("reserve", step, "", dumps(lent.changes()))
-        _count(scope, amounts_of(lent), 1)
         scope.note(
             "lent",
             f"{run.id[:150]}~{digest(ascii((run.header.trace, step.path)).encode())}",
         )
     run_id = step.note("lent")
     loans.out += 1
+    accounts, amounts = scope.inherited.accounts, amounts_of(step.spends[-1][1])
+    for account in accounts:
+        account.hold(amounts, 1)
+    if not fresh:  # until now, it counted as lost
+        _count(scope, amounts, -1)
     try:
         if fresh and part is not None:
             await run.commit(flush=True)
@@ -121,6 +125,12 @@ async def spread(task: Task, scope: Scope, given: Input) -> None:
         await _take_back(store, run_id, scope)
     finally:
         loans.out -= 1
+        if "lent" in step.notes:
+            _count(scope, amounts, 1)
+        for account in accounts:
+            account.hold(amounts, -1)
+        for account in accounts:
+            account.wake()
         async with loans.returned:
             loans.returned.notify(2) if loans.out else loans.returned.notify_all()
 
@@ -189,7 +199,6 @@ async def _take_back(store: Store, run_id: str, scope: Scope) -> None:
         if (await store.info(run_id)).status != "failed":
             await runs.cancel(store, run_id)
         claim = await store.claim(run_id)
-    _count(scope, amounts_of(step.spends[-1][1]), -1)
     run.write("spend", step, "", b"{}")
     scope.note("lent", None)
     if claim is None:

@@ -119,7 +119,7 @@ class Context:
 
     def before_recording(self, rewrite: Callable[[Any], Any]) -> None:
         """In a middleware hook: change the JSON form of the wrapped call's result, or its error's message, before
-        it is recorded. A model's reply or a tool's output is then not streamed.
+        it is recorded. If `rewrite` raises, the call fails instead. Its reply or output is not streamed.
         """
         self._scope.rewrites += (rewrite,)
 

@@ -23,6 +23,7 @@ from crewgraph.engine.inbox import Inbox
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import REPLACED, budgeted, pause_id
 from crewgraph.engine.result import Result
+from crewgraph.engine.retrying import absorbed, reopen_absorbed
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.scope import Inherited, Scope
 from crewgraph.engine.sessions import Seat, Session
@@ -53,6 +54,7 @@ class RunOptions(TypedDict, total=False):
     deps: Any
     answers: Mapping[str, Any] | None
     on_change: Literal["rerun", "keep"] | None
+    retry_failed: bool
     model: str | None
 
 
@@ -114,6 +116,8 @@ class Driver:
     async def preview(self) -> list[Outlook]:
         async with open_store(self.options.get("store"), self.node) as store:
             _, history = await sessions.load(store, self.run_id)
+        if self.options.get("retry_failed"):
+            reopen_absorbed(history.root, lambda kind, step, *rest: history.apply(kind, step, 0, *rest))
         return (await self._dry_pass(history, self._settle(history)))[0].outlook
 
     async def drive(self) -> Result:
@@ -194,13 +198,15 @@ class Driver:
             raise RunChanged(self.run_id, [f"it was started by {journal.claim.info.node!r}, not by {self.node}"])
         given = self._settle(history)
         answers = encode_answers(self.run_id, history, options.get("answers") or {})
-        run, output = self._new_run(history, journal), None
+        run, output, retrying = self._new_run(history, journal), None, False
         if not journal.is_new:
             dry, output = await self._dry_pass(history, given)
             changes = [f"{it.path or self.node}: {it.reason}" for it in dry.outlook if it.action == "rerun"]
             if changes and not options.get("on_change"):
                 raise RunChanged(self.run_id, changes)
             run.outputs = dry.outputs
+            if retrying := bool(options.get("retry_failed") and any(absorbed(history.root))):
+                output = None
             if (
                 output is not None
                 and journal.claim.info.status == "completed"
@@ -228,6 +234,9 @@ class Driver:
             self._root(run).note(REPLACED, history.root.note(REPLACED, 0) + 1)  # earlier raises no longer apply
         for id, data in answers.items():
             journal.write("answer", history.root, id, data)
+        if retrying:  # edits have been refused above, so whatever changes from here on follows from the retries
+            reopen_absorbed(history.root, journal.write)
+            run.on_change = options["on_change"] = "rerun"
         return run, given, None, seat
 
     async def _dry_pass(self, history: History, given: Input) -> tuple[Run, Value | None]:
@@ -353,4 +362,6 @@ def _check(options: RunOptions) -> None:
         launch.check_run_id(run_id)
     if options.get("on_change") not in (None, "rerun", "keep"):
         raise UsageError(f'on_change={options["on_change"]!r} must be "rerun" or "keep".')
+    if options.get("retry_failed") and options.get("on_change") == "keep":
+        raise UsageError('a retry redoes what follows it, so it cannot go with on_change="keep". Do that resume first.')
     check_budget(options.get("budget"))

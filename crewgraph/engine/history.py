@@ -31,6 +31,8 @@ WRAPPED = "wrapped"
 """The note for what middleware made of a step's value."""
 REFUSED = "refused"
 """The note for the error that a tool's caller got, where the tool itself did not raise it."""
+RAN = "ran"
+"""The note for a tool call that took effect, though its result may not have been kept."""
 HANDLED = "handled"
 """The note for a failure that `on_error` absorbed."""
 
@@ -118,8 +120,8 @@ class Step:
 
     def side_effects(self) -> list[tuple[str, Step]]:
         """The unsafe calls at or below this step that ran, or may have."""
-        begun = (step for step in self.walk() if step.status in ("running", "done") and b'"unsafe"' in step.details)
-        return [(step.info["name"], step) for step in begun if step.info.get("unsafe")]
+        begun = (step for step in self.walk() if step.status in ("running", "done") or RAN in step.notes)
+        return [(step.info["name"], step) for step in begun if b'"unsafe"' in step.details and step.info.get("unsafe")]
 
     def usage(self) -> Usage:
         return sum((usage for step in self.walk() for _, usage in step.spends), Usage())

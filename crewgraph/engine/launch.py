@@ -40,7 +40,7 @@ def check_run_id(run_id: object) -> None:
         raise UsageError(f"run_id={run_id!r:.220} must be 1 to 200 printable characters, not starting with {PREFIX!r}.")
 
 
-def command(verb: str, run_id: str, store: StoreLike) -> str | None:
+def command(verb: str, run_id: str, store: StoreLike, *flags: str) -> str | None:
     """The shell command that acts on a run, if another process could."""
     where = locate(store)
     if not isinstance(where, str) or where == MEMORY:
@@ -48,6 +48,7 @@ def command(verb: str, run_id: str, store: StoreLike) -> str | None:
     option = [] if where == DEFAULT else ["--store", absolute(where)]
     if "://" in where:  # it may hold a password
         option = [] if where == os.environ.get("CREWGRAPH_STORE") else ["--store", "THE_SAME_URL"]
+    option += flags
     return shlex.join(["crewgraph", verb, *([*option, "--", run_id] if run_id.startswith("-") else [run_id, *option])])
 
 

@@ -101,6 +101,11 @@ class Account:
         for name, amount in amounts.items():
             self.held[name] = self.held[name] + sign * amount if self.holds else 0.0
 
+    def wake(self) -> None:
+        """After a hold has ended, let in the requests that now have room."""
+        while self.waiting and self.waiting[0]():
+            self.waiting.popleft()
+
     def charge(self, amounts: dict[str, float]) -> None:
         for name, amount in amounts.items():
             self.spent[name] += amount
@@ -183,7 +188,7 @@ def spend(scope: Scope, model: str, usage: Usage) -> None:
 
 def count_tool_call(scope: Scope) -> None:
     for account in scope.inherited.accounts:
-        if account.spent["tool_calls"] + 1 > account.limits.get("tool_calls", math.inf):
+        if account.spent["tool_calls"] + account.held["tool_calls"] + 1 > account.limits.get("tool_calls", math.inf):
             raise account.exhausted("tool_calls", scope)
     spend(scope, "", _TOOL_CALL)
 
@@ -222,8 +227,7 @@ class Reservation:
         if usage is not None:
             spend(self._scope, self.quote.model, usage)
         for account in self._accounts:
-            while account.waiting and account.waiting[0]():
-                account.waiting.popleft()
+            account.wake()
 
     def _queue_at(self, account: Account) -> None:
         def leaves_queue() -> bool:

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from crewgraph.engine.history import History, Pending, Step
+from crewgraph.engine.history import HANDLED, History, Pending, Step, path_order
+from crewgraph.engine.retrying import absorbed
 from crewgraph.engine.sources import Source, sources_of
 from crewgraph.engine.usage import Usage
-from crewgraph.engine.values import Value
+from crewgraph.engine.values import Failure, Value
 from crewgraph.errors import RunUnfinished, listed, suggest
 
 
@@ -55,6 +56,12 @@ class Result:
     def sources(self) -> list[Source]:
         """The passages that searches gave to agents, by their numbers."""
         return sources_of(self._history, self._output and self._output.plain)
+
+    @functools.cached_property
+    def failures(self) -> list[Failure]:
+        """What `on_error` collected or skipped. Resume with `retry_failed=True` to try these again."""
+        found = (Failure(**step.note(HANDLED)["failure"]) for step in absorbed(self._history.root))
+        return sorted(found, key=lambda failure: path_order(failure.path))
 
     def to_dict(self) -> dict[str, Any]:
         return outcome_of(self.run_id, self.status, self._history, self._output and self._output.plain)

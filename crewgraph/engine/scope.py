@@ -145,7 +145,10 @@ class Scope:
         kind = type(error.__cause__ or error).__name__
         message = describe(error)[:20_000]
         for rewrite in self.rewrites:
-            message = rewrite(message)
+            try:
+                message = rewrite(message)
+            except Exception as refusal:
+                message = describe(refusal)
         self.run.write("fail", self.step, "", self.stored({"error": kind, "message": message}))
         if getattr(error, "redo", None) != self.step.path:
             self.reopen(error)

@@ -22,7 +22,7 @@ from crewgraph.engine.history import History
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import amounts_of
 from crewgraph.engine.usage import Budget
-from crewgraph.errors import RunLocked, RunNotFound, UsageError
+from crewgraph.errors import RunLocked, RunNotFound, SessionBusy, UsageError
 
 PREFIX = "session:"
 CARRIED = "run:carried:"
@@ -132,7 +132,7 @@ async def _take_over(store: Store, journal: Journal, name: str, other: str) -> N
     except RunNotFound:
         return
     if info.status not in ("cancelled", "completed"):
-        raise RunLocked(
+        raise SessionBusy(
             f"session {name!r} has the unfinished run {other!r} ({info.status}). "
             f"Resume that run, or give it up with `crewgraph cancel {other}`."
         )

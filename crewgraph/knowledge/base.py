@@ -33,6 +33,7 @@ from crewgraph.nodes.tool import Tool, tool
 __all__ = ["Changes", "Hit", "Knowledge"]
 
 _READ = {*BINARY, ".txt", ".text", ".md", ".markdown", ".mdx", ".rst", ".html", ".htm", ".xhtml", ".csv", ".tsv"}
+_QUIET_SECONDS = 3
 _BATCH = 256
 """Chunks that are embedded and saved together. An interrupted `add` loses no more than these."""
 
@@ -129,7 +130,7 @@ class Knowledge:
             if waiting >= _BATCH or (batch and (self._writer or done + 1 == len(files))):
                 await self._save(batch, ctx)
                 batch, waiting = [], 0
-            if time.monotonic() - shown > 3:
+            if time.monotonic() - shown > _QUIET_SECONDS:
                 shown = time.monotonic()
                 print(f"Indexing: {done + 1:,} of {len(files):,} files", file=sys.stderr)
         # What a file that can no longer be read once said may be untrue by now.

@@ -22,6 +22,8 @@ _IMAGE_TOKENS = 6_000
 _PDF_PAGE_TOKENS = 10_000
 _MODEST = 2_048
 """A `max_output_tokens` up to this is taken as the length that answers need."""
+_PATTERN = 8
+"""So many answers tell how long the next will be, unless short tool calls may come before a long one."""
 _FIRST_LIMIT = 16_384
 _FIRST_LIMIT_IF_UNLISTED = 4_096
 
@@ -64,7 +66,7 @@ class Sizer:
     """Sizes one request. A token is at least a byte, and what the provider has already counted is known exactly."""
 
     def __init__(self, scope: Scope, model: Model, body: dict[str, Any]) -> None:
-        self._scope, self._model = scope, model
+        self._scope, self._model, self._has_tools = scope, model, "tools" in body
         self._text, self._file_tokens = text_and_files(body["messages"])
         self._fixed = orjson.dumps([model.name, body.get("tools"), body.get("response_format")])
         self.estimate = (len(self._text) + len(self._fixed)) // BYTES_PER_TOKEN + self._file_tokens // 4
@@ -100,5 +102,7 @@ class Sizer:
             enough = max(enough, _MODEST)
         scarce = enough if lengths.count else max(enough, _FIRST_LIMIT_IF_UNLISTED)
         most = max(enough, _FIRST_LIMIT if model.output_ceiling else _FIRST_LIMIT_IF_UNLISTED)
+        if lengths.count >= _PATTERN and not self._has_tools:  # a crash is charged at the limit, so keep that near
+            most = max(enough, min(most, max(1024, 8 * lengths.longest)))
         limits = (int(min(limit, self.ceiling())) for limit in (least, enough, scarce, most))
         return Quote(model.name, tokens, None if per_input is None else tokens * per_input, per_output, *limits)

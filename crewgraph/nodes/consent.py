@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.engine.answers import reason_in
+from crewgraph.engine.history import RAN
 from crewgraph.engine.run import Pause
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import digest
@@ -52,11 +53,12 @@ class Consent:
                 raise self._ask(call.arguments, "")
         if any(scope.held_back for scope in at.lineage()):
             raise Pause
-        if step.status == "running" or "ran" in step.notes:
+        if step.status == "running" or RAN in step.notes:
             if not (tool.unsafe and step.info.get("unsafe")):
                 return None
-            result = self._decide(at, at.pause_id("unknown", step.tries), call, "was cut off")
-            at.note("ran", None)
+            why = "ran, but its result was not kept" if RAN in step.notes else "was cut off"
+            result = self._decide(at, at.pause_id("unknown", step.tries), call, why)
+            at.note(RAN, None)
             return result
         return await self._beside_unclaimed(at, call) if tool.unsafe and step.status is None else None
 

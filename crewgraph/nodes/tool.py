@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 from crewgraph.checkpoints.encoding import dumps, loads, plain
-from crewgraph.engine.history import REFUSED, WRAPPED
+from crewgraph.engine.history import RAN, REFUSED, WRAPPED
 from crewgraph.engine.ledger import count_tool_call
 from crewgraph.engine.middleware import wrapped
 from crewgraph.engine.node import Node
@@ -220,10 +220,12 @@ class Tool(Function):
             if cut_off or isinstance(error, ToolError):
                 raise
             raise ToolError(f"{self.name} failed: {describe(error)}") from error
+        if self.unsafe and scope.rewrites:  # one of them may refuse the result
+            scope.note(RAN, True)
         try:
             return Value(self.codec.dump(result, "result"), self.codec)
         except InvalidValue as error:
-            scope.note("ran", True)
+            scope.note(RAN, True)
             raise ToolError(f"{self.name} ran, but its {error}") from error
 
 

@@ -44,6 +44,7 @@ class Guard(Middleware):
         if not checks or (action == "rewrite" and not all(check.rewrite for check in self._checks)):
             raise UsageError("a Guard needs checks, and to rewrite, checks that can: not matches, judge or a function.")
         self._rewrites = self._places if action == "rewrite" else set()
+        self._blocks = self._places if action == "block" else set()
         self.redacts = "input" in self._rewrites  # an input is recorded by the run and the tasks that it came from
 
     def redact(self, text: str) -> str:
@@ -62,6 +63,8 @@ class Guard(Middleware):
         spoken = isinstance(node, Agent) and not any(tool.terminal for tool in node.tools)
         if "output" in self._rewrites:
             ctx.before_recording(self._cleaned)
+        elif "output" in self._blocks and not spoken:
+            ctx.before_recording(lambda output: self._admitted(output, Blocked, f"the output of {node}", ctx.path))
         output = await next(call if given is call.input else call.replace(input=given))
         return (
             output if spoken else await self._screen(ctx, "output", output, Blocked, f"the output of {node}", redo=True)
@@ -72,6 +75,13 @@ class Guard(Middleware):
             if isinstance(reply, str):
                 return reply
             message = reply["message"]
+            if (
+                "output" in self._blocks
+                and request.agent
+                and reply["finish"] != "overflow"
+                and not message.get("tool_calls")
+            ):
+                self._admitted(message.get("content"), Blocked, f"the answer of agent {request.agent!r}", ctx.path)
             if "output" in self._rewrites and message.get("content"):
                 message["content"] = self._cleaned_json(message["content"])
             for call in message.get("tool_calls", ()) if "arguments" in self._rewrites else ():
@@ -87,12 +97,16 @@ class Guard(Middleware):
 
     async def tool(self, ctx: Context, call: ToolCall, next: Next) -> Any:
         arguments = await self._screen(ctx, "arguments", call.arguments, ToolError, f"the call of {call.name}")
-        if "results" in self._places and self._action != "warn":
-            ctx.before_recording(self._cleaned if self._rewrites else lambda result: result)
         subject = f"{call.name} ran, but its result"
+        if "results" in self._rewrites:
+            ctx.before_recording(self._cleaned)
+        elif "results" in self._blocks:
+            ctx.before_recording(lambda result: self._admitted(result, ToolError, subject))
         try:
             result = await next(call.replace(arguments=arguments))
         except ToolError as error:  # a failed command's output is a result too
+            if isinstance(error.__cause__, Blocked):
+                raise
             raise ToolError(await self._screen(ctx, "results", str(error), ToolError, subject)) from None
         return await self._screen(ctx, "results", result, ToolError, subject)
 
@@ -108,6 +122,14 @@ class Guard(Middleware):
                 raise error(f"{subject} was blocked: {problem}.", redo=ctx.path if redo else None)
             log.warning("run %s, %s at %r: %s", ctx.run_id, place, ctx.path, problem)
             ctx.emit("guard", on=place, problem=problem)
+        return value
+
+    def _admitted(self, value: Any, error: type[Blocked | ToolError], subject: str, redo: str | None = None) -> Any:
+        """Refuse to record what should not be kept. The checks that could rewrite a text are those that find such."""
+        text = text_in(value)
+        for check in self._checks:
+            if text and check.rewrite and not isinstance(check.find, Agent) and (problem := check.find(text)):
+                raise error(f"{subject} was blocked: {problem}.", redo=redo) from Blocked(problem)
         return value
 
     def _cleaned(self, value: Any) -> Any:

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 from crewgraph.checkpoints.postgres import PostgresStore
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.crews.spreading import Part
+from crewgraph.engine import runs
 from crewgraph.errors import RunLocked, RunNotFound, StoreError, UsageError, needs_extra
 
 with needs_extra("a cluster", "temporal"):
-    from temporalio import activity, client, common, service, worker, workflow
+    from temporalio import activity, client, common, exceptions, service, worker, workflow
 
 if TYPE_CHECKING:
     from crewgraph.service.core import Service
@@ -29,6 +30,7 @@ HEARTBEAT = 1.0
 SILENCE = timedelta(seconds=4)
 """A worker that has not been heard from for this long loses its runs."""
 _FOREVER = timedelta(days=3650)
+_BRIEFLY = timedelta(seconds=30)
 _RETRY = common.RetryPolicy(timedelta(seconds=0.2), maximum_interval=timedelta(seconds=2))
 
 
@@ -44,11 +46,15 @@ class _Run:
 
     @workflow.run
     async def run(self, run_id: str) -> None:
-        while self._wanted:
-            self._wanted = False
-            await workflow.execute_activity(
-                "drive", run_id, start_to_close_timeout=_FOREVER, heartbeat_timeout=SILENCE, retry_policy=_RETRY
-            )
+        try:
+            while self._wanted:
+                self._wanted = False
+                await workflow.execute_activity(
+                    "drive", run_id, start_to_close_timeout=_FOREVER, heartbeat_timeout=SILENCE, retry_policy=_RETRY
+                )
+        except (asyncio.CancelledError, exceptions.ActivityError):  # it is retried for ever, so it was cancelled
+            await workflow.execute_activity("cancel", run_id, start_to_close_timeout=_BRIEFLY, retry_policy=_RETRY)
+            raise
 
 
 @workflow.defn(name="crewgraph.slot", sandboxed=False)
@@ -58,7 +64,15 @@ class _Slot:
         info = workflow.info()
         key = common.SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
         slot = (info.typed_search_attributes.get(key) or info.start_time).timestamp()
-        await workflow.execute_activity("fire", args=[name, slot], start_to_close_timeout=timedelta(seconds=30))
+        await workflow.execute_activity("fire", args=[name, slot], start_to_close_timeout=_BRIEFLY)
+
+
+def _for_temporal(cron: str) -> list[str]:
+    """Cron fires on a day of the month or of the week, where Temporal wants both. Its longer form ends in a year."""
+    *clock, day, month, weekday = cron.split()
+    either = not (day.startswith("*") or weekday.startswith("*"))
+    days = [(day, "*"), ("*", weekday)] if either else [(day, weekday)]
+    return [" ".join([*clock, day, month, weekday, *["*"] * (len(clock) - 2)]) for day, weekday in days]
 
 
 class Cluster:
@@ -105,7 +119,7 @@ class Cluster:
                         self._temporal,
                         task_queue=f"crewgraph/{name}",
                         workflows=[_Run, _Slot],
-                        activities=[self._drive, self._fire],
+                        activities=[self._drive, self._cancel, self._fire],
                         max_concurrent_activities=self._service.max_running,
                         max_cached_workflows=0,  # a dead worker's cache would only delay the takeover
                         max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT),
@@ -122,18 +136,27 @@ class Cluster:
         )
         spec = client.ScheduleSpec(
             intervals=[client.ScheduleIntervalSpec(timedelta(seconds=schedule.every))] if schedule.every else [],
-            cron_expressions=[schedule.cron] if schedule.cron else [],
+            cron_expressions=_for_temporal(schedule.cron) if schedule.cron else [],
             time_zone_name=schedule.tz,
         )
         try:
             await self._temporal.create_schedule(id, wanted := client.Schedule(action, spec))
         except client.ScheduleAlreadyRunningError:
             await self._temporal.get_schedule_handle(id).update(lambda _: client.ScheduleUpdate(wanted))
+        except service.RPCError as error:
+            raise UsageError(
+                f"Temporal refused the schedule {schedule.name!r}: {error}. Change its cron line."
+            ) from None
 
     @activity.defn(name="fire")
     async def _fire(self, name: str, slot: float) -> None:
         if schedule := self._service.schedules.get(name):
             await schedule.fire(self._service, slot)
+
+    @activity.defn(name="cancel")
+    async def _cancel(self, run_id: str) -> None:
+        with suppress(RunNotFound):
+            await runs.cancel(self._service.store, run_id)
 
     @activity.defn(name="drive")
     async def _drive(self, run_id: str) -> None:

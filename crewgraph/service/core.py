@@ -27,6 +27,7 @@ from crewgraph.errors import (
     RunFailed,
     RunLocked,
     RunNotFound,
+    SessionBusy,
     StoreError,
     UsageError,
     describe,
@@ -45,6 +46,10 @@ if TYPE_CHECKING:
 
 class UnknownNode(UsageError):
     """A request or a stored run names a node that is not served."""
+
+
+class IdTaken(UsageError):
+    """A request gives the id of a run with another node, input or user."""
 
 
 class Busy(CrewgraphError):
@@ -202,11 +207,9 @@ class Service:
                     if await driver.enqueue(self.store, only_new=True):
                         await self._start(name, driver.run_id, user)
                         return driver.run_id, True
+                except SessionBusy:  # its own message would name the store's session, and a command
+                    raise SessionBusy("this session has an unfinished run. Answer or cancel that one first.") from None
                 except RunLocked:
-                    if session:
-                        raise RunLocked(
-                            "this session has an unfinished run. Answer or cancel that one first."
-                        ) from None
                     await asyncio.sleep(0.02)  # the same request, twice at once
         raise RunLocked(f"run {run_id!r} is being started by another request. Try again.")
 
@@ -220,18 +223,20 @@ class Service:
         given = None if input is None else store_input(input, driver.node.chain)
         same = given == run.history.root.notes.get(INPUT) or not same_input
         if not (same and run.info.node == driver.node.name and run.info.summary.get("user") == user):
-            raise RunLocked(f"the run id {driver.run_id!r} is taken. Choose another.")
+            raise IdTaken(f"the run id {driver.run_id!r} is taken. Choose another.")
         if run.info.status == QUEUED and self._cluster is not None:
             await self._start(run.info.node, driver.run_id, user)
         return True
 
-    async def resume(self, info: RunInfo, answers: Mapping[str, Any], on_change: Any = None) -> None:
+    async def resume(
+        self, info: RunInfo, answers: Mapping[str, Any], on_change: Any = None, retry_failed: bool = False
+    ) -> None:
         if self._usd is not None and any(
             isinstance(it, Budget) and (it.usd or 0) > self._usd for it in answers.values()
         ):
             raise InvalidAnswer(f"this server caps each run at ${self._usd:g}.")
-        on_change = on_change or (None if info.status == "completed" else self._on_change)
-        options = RunOptions(run_id=info.run_id, answers=answers, on_change=on_change)
+        on_change = on_change or (None if info.status == "completed" or retry_failed else self._on_change)
+        options = RunOptions(run_id=info.run_id, answers=answers, on_change=on_change, retry_failed=retry_failed)
         driver = Driver(self.node(info.node), None, options, must_exist=True)
         driver.tags = {"served": True}
         async with self._admitted():

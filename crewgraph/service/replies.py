@@ -12,10 +12,10 @@ from fastapi.routing import APIRoute
 
 from crewgraph.checkpoints.encoding import strict_json
 from crewgraph.errors import CrewgraphError, RunChanged, RunLocked, RunNotFound, StoreError
-from crewgraph.service.core import Busy, UnknownNode
+from crewgraph.service.core import Busy, IdTaken, UnknownNode
 
 MAX_BODY = 10_000_000
-_STATUSES = [(UnknownNode | RunNotFound, 404), (RunLocked | RunChanged, 409), (Busy, 429), (StoreError, 503)]
+_STATUSES = [(UnknownNode | RunNotFound, 404), (RunLocked | RunChanged | IdTaken, 409), (Busy, 429), (StoreError, 503)]
 
 
 def as_json(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

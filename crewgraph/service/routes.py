@@ -22,6 +22,7 @@ from crewgraph.errors import InvalidAnswer, RunNotFound
 from crewgraph.formats.schemas import validator_for
 from crewgraph.service import completions
 from crewgraph.service.core import Service
+from crewgraph.service.discretion import as_shown, without_paths
 from crewgraph.service.following import follow
 from crewgraph.service.replies import Route, as_events, as_json
 
@@ -43,6 +44,7 @@ class NewRun(Body):
 class Answers(Body):
     answers: dict[str, Any] = Field(default={}, description="By the id of each pause.")
     on_change: Literal["rerun", "keep"] | None = None
+    retry_failed: bool = False
 
 
 class Fork(Body):
@@ -74,6 +76,9 @@ def build(
     def visible(info: RunInfo, user: str | None) -> bool:
         owner = info.summary.get("user")
         return info.status != SESSION and (owner == user or oversees(user, owner))
+
+    def sees_inside(run: runs.StoredRun, user: str | None) -> bool:
+        return oversees(user, run.info.summary.get("user"))
 
     def unreserved(run_id: str | None) -> str | None:
         if run_id and any(re.fullmatch(rf"{re.escape(name)}-\d{{8}}T\d{{6}}Z", run_id) for name in service.schedules):
@@ -130,7 +135,7 @@ def build(
 
     @router.get("/runs/{run_id}")
     async def get_run(run_id: str, user: User) -> Response:
-        return as_json((await find(run_id, user)).to_dict())
+        return as_json(without_paths((await find(run_id, user)).to_dict()))
 
     @router.post("/runs/{run_id}/answers", status_code=202)
     @router.post("/runs/{run_id}/resume", status_code=202)
@@ -138,13 +143,12 @@ def build(
         """Answer some of a run's pauses, or with no answers go on with one that failed or was cancelled."""
         run, body = await find(run_id, user), body or Answers()
         pauses = {id: run.history.pending.get(id) for id in body.answers}
-        plain_questions = not body.on_change and all(it is None or it.kind == "question" for it in pauses.values())
-        if not (plain_questions or oversees(user, run.info.summary.get("user"))):
+        questions = all(it is None or it.kind == "question" for it in pauses.values())
+        if (body.on_change or body.retry_failed or not questions) and not sees_inside(run, user):
             raise HTTPException(403, "only an approver may settle that.")
-        await service.resume(
-            run.info, {id: _checked(body.answers[id], it) for id, it in pauses.items()}, body.on_change
-        )
-        return as_json((await find(run_id, user)).to_dict(), 202)
+        answers = {id: _checked(body.answers[id], it) for id, it in pauses.items()}
+        await service.resume(run.info, answers, body.on_change, body.retry_failed)
+        return as_json(without_paths((await find(run_id, user)).to_dict()), 202)
 
     @router.post("/runs/{run_id}/cancel")
     async def cancel_run(run_id: str, user: User) -> Response:
@@ -162,12 +166,14 @@ def build(
     @router.get("/runs/{run_id}/events")
     async def run_events(run_id: str, user: User, last_event_id: Annotated[int, Header()] = 0) -> Response:
         """Server-sent events, from the start or after `Last-Event-ID`, until the run stops."""
-        await find(run_id, user)
+        inside = sees_inside(await find(run_id, user), user)
 
         async def lines() -> AsyncIterator[str]:
             async for id, event in follow(service, run_id, last_event_id):
-                data = event and f"data: {_as_json(event)}"
-                yield f"id: {id}\n" * (id is not None) + f"{data or ': waiting'}\n\n"
+                if event is None:
+                    yield ": waiting\n\n"
+                elif shown := as_shown(event, inside):
+                    yield f"id: {id}\n" * (id is not None) + f"data: {_as_json(shown)}\n\n"
 
         return as_events(lines())
 
@@ -177,9 +183,11 @@ def build(
         from crewgraph.viz import html
 
         page = html.templates().get_template("run.html")
-        return HTMLResponse(
-            await asyncio.to_thread(page.render, html.view(await find(run_id, user)) | {"served": True})
+        view = html.view(run := await find(run_id, user))
+        view |= {"served": True, "data": without_paths(view["data"])} | (
+            {} if sees_inside(run, user) else {"transcripts": []}
         )
+        return HTMLResponse(await asyncio.to_thread(page.render, view))
 
     @router.get("/schedules")
     async def schedules(user: User) -> Response:

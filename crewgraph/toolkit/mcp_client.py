@@ -11,7 +11,7 @@ import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.checkpoints.sharing import Share
@@ -20,13 +20,15 @@ from crewgraph.engine.node import Setting, checked_name
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import digest
 from crewgraph.engine.values import Input, Value
-from crewgraph.errors import StepFailed, ToolError, UsageError, suggest
+from crewgraph.errors import InvalidGraph, StepFailed, ToolError, UsageError, suggest
 from crewgraph.formats.schemas import validator_for
 from crewgraph.formats.variables import expanded
 from crewgraph.nodes.tool import Tool, Toolset, tool
 
 if TYPE_CHECKING:
     from crewgraph.toolkit.mcp_connection import Connection
+
+Secrets: TypeAlias = Mapping[str, str] | Callable[[Context], Mapping[str, str]]
 
 
 class MCP(Toolset):
@@ -38,6 +40,7 @@ class MCP(Toolset):
         url: Of a streamable HTTP server.
         args: Further arguments for the command.
         env: Variables for the command, which gets few of ours. Here and in `headers`, `${NAME}` is filled in.
+            Either may instead be a function of the `Context`, which gives each user's own.
         only: The tools to offer. By default, all, with tools for its resources and prompts.
         trust_hints: Whether to believe the server about which tools are read-only or idempotent.
     """
@@ -49,8 +52,8 @@ class MCP(Toolset):
         *,
         url: str | None = None,
         args: Iterable[str | os.PathLike[str]] = (),
-        env: Mapping[str, str] | None = None,
-        headers: Mapping[str, str] | None = None,
+        env: Secrets | None = None,
+        headers: Secrets | None = None,
         only: Iterable[str] | None = None,
         approval: bool = False,
         trust_hints: bool = True,
@@ -68,11 +71,17 @@ class MCP(Toolset):
             self.command = [*map(str, shlex.split(command) if isinstance(command, str) else command), *map(str, args)]
         except ValueError as error:
             raise UsageError(f"the command of {self} cannot be read: {error}.") from None
-        if not (self.command or self.url) or callable(env) or callable(headers):
-            raise UsageError(f"{self} needs a command or a url, and its env and headers must be mappings.")
+        if not (self.command or self.url):
+            raise UsageError(f"{self} needs a command or a url.")
+        given = {"env": env, "headers": headers}
+        self._by_run = {name: it for name, it in given.items() if callable(it)}
         try:
-            self.env = {key: expanded(value) for key, value in {**entry.get("env", {}), **(env or {})}.items()}
-            self.headers = {key: expanded(it) for key, it in {**entry.get("headers", {}), **(headers or {})}.items()}
+            self.env, self.headers = (
+                {key: expanded(text) for key, text in (entry.get(name, {}) | dict(it or {})).items()}
+                if not callable(it)
+                else {}
+                for name, it in given.items()
+            )
         except UsageError as error:
             raise UsageError(f"{self} needs a key: {error}") from None
         self.only = None if only is None else frozenset(only)
@@ -114,8 +123,19 @@ class MCP(Toolset):
 
         return Connection(self)
 
-    async def ask(self, scope: Scope, request: Callable[[Any], Awaitable[Any]]) -> Any:
-        return await scope.run.resource(self, self._connection).ask(request)
+    def seen_by(self, ctx: Context) -> MCP:
+        """This server, with the run's own credentials."""
+        own = {name: make(ctx) for name, make in self._by_run.items()}
+        for name, it in own.items():
+            if not (isinstance(it, Mapping) and all(isinstance(text, str) for pair in it.items() for text in pair)):
+                raise InvalidGraph(str(self), [f"its {name}= must return a mapping of texts to texts."])
+        return self.variant(**{name: dict(it) for name, it in own.items()}) if own else self
+
+    async def ask(self, ctx: Context, request: Callable[[Any], Awaitable[Any]]) -> Any:
+        """Runs share a connection only if they have the same credentials."""
+        server = self.seen_by(ctx)
+        key = self if server is self else (self, *(frozenset(it.items()) for it in (server.env, server.headers)))
+        return await ctx._scope.run.resource(key, server._connection).ask(request)
 
     async def execute(self, scope: Scope, given: Input) -> Value:
         async def describe(client: Any) -> dict[str, Any]:
@@ -123,7 +143,7 @@ class MCP(Toolset):
             tools = await _every(client.list_tools, "tools") if offers.tools else []
             return {"tools": tools, "resources": offers.resources is not None, "prompts": offers.prompts is not None}
 
-        listing = await self.ask(scope, describe)
+        listing = await self.ask(Context(scope), describe)
         names = [each["name"] for each in listing["tools"]]
         for name in (self.only or set()) - {*names}:
             raise StepFailed(f"{self} has no tool {name!r}.{suggest(name, names)}")
@@ -132,19 +152,19 @@ class MCP(Toolset):
     def tools_from(self, listing: Any) -> list[Tool]:
         async def list_resources(ctx: Context) -> Any:
             """List this server's resources."""
-            return await self.ask(ctx._scope, lambda client: _every(client.list_resources, "resources"))
+            return await self.ask(ctx, lambda client: _every(client.list_resources, "resources"))
 
         async def read_resource(ctx: Context, uri: str) -> str:
             """Read one of this server's resources."""
-            return _text((await self.ask(ctx._scope, lambda client: client.read_resource(uri))).contents)
+            return _text((await self.ask(ctx, lambda client: client.read_resource(uri))).contents)
 
         async def list_prompts(ctx: Context) -> Any:
             """List this server's prompts."""
-            return await self.ask(ctx._scope, lambda client: _every(client.list_prompts, "prompts"))
+            return await self.ask(ctx, lambda client: _every(client.list_prompts, "prompts"))
 
         async def get_prompt(ctx: Context, name: str, arguments: dict[str, str] | None = None) -> str:
             """Fill in one of this server's prompts."""
-            prompt = await self.ask(ctx._scope, lambda client: client.get_prompt(name, arguments))
+            prompt = await self.ask(ctx, lambda client: client.get_prompt(name, arguments))
             return _text(message.content for message in prompt.messages)
 
         more: list[Any] = [list_resources, read_resource] * listing["resources"]
@@ -168,10 +188,10 @@ class _Remote(Tool):
                 _context.emit("tool_output", text=f"{message or f'{done:g} of {total}'}\n")
 
             result = await server.ask(
-                _context._scope, lambda client: client.call_tool(listed["name"], arguments, progress_callback=progress)
+                _context, lambda client: client.call_tool(listed["name"], arguments, progress_callback=progress)
             )
             if result.is_error:
-                raise ToolError(server.without_keys(_text(result.content)) or "it failed")
+                raise ToolError(server.seen_by(_context).without_keys(_text(result.content)) or "it failed")
             return _text(result.content) or result.structured_content
 
         hints = listed.get("annotations", {}) if server.trust_hints else {}

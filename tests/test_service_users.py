@@ -1,0 +1,107 @@
+"""The routes inside an application, with its own users."""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from typing import Annotated
+
+from fastapi import FastAPI, Header
+from fastapi.testclient import TestClient
+from helpers import failing, reaches, wait_for, write
+
+from crewgraph import Agent, Budget, Context, Crew, Runs, Task, node, tool
+from crewgraph.knowledge import Knowledge
+from crewgraph.service import Schedule, Service
+from crewgraph.testing import Call, ScriptedModel
+
+ONE, TWO, STAFF = ({"headers": {"user": name}} for name in ("one", "two", "staff"))
+
+
+@contextmanager
+def mounted(*nodes, **options):
+    def identify(user: Annotated[str, Header()]):
+        return user
+
+    app = FastAPI()
+    router = Service(nodes, **options).router(identify=identify, approver=lambda user, owner: user == "staff")
+    app.include_router(router, prefix="/crews")
+    with TestClient(app, base_url="http://testserver/crews") as client:
+        yield client
+
+
+@contextmanager
+def receiver():
+    """An Apprise URL, and the titles that it has been sent."""
+    titles = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            titles.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["title"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"json://127.0.0.1:{server.server_port}", titles
+        server.shutdown()
+
+
+def test_each_user_has_their_own_runs_and_deps():
+    async def whose(ctx: Context):
+        await ctx.ask("Ready?")
+        return ctx.deps.upper()
+
+    with mounted(whose, deps=lambda run_id, user: f"key of {user}") as client:
+        client.post("/runs", json={"node": "whose", "run_id": "r"}, **ONE)
+        answers = {"answers": {reaches(client, "r", "paused", **ONE)["pending"][0]["id"]: "yes"}}
+        assert client.post("/runs/r/answers", json=answers, **TWO).status_code == 404
+        assert client.post("/runs", json={"node": "whose", "run_id": "r"}, **TWO).status_code == 409
+        client.post("/runs/r/answers", json=answers, **ONE)
+        assert reaches(client, "r", "completed", **ONE)["output"] == "KEY OF ONE"
+        assert [len(client.get("/runs", **who).json()["runs"]) for who in (ONE, TWO)] == [1, 0]
+
+
+def test_only_an_approver_sees_prompts_and_tool_calls_and_nobody_sees_paths(embedder, tmp_path):
+    (kb := Knowledge("kb.db")).add(write("docs/pets.md", "Cats sleep."))
+    score = tool(lambda table: "risk 97", name="score", read_only=True)
+    model = ScriptedModel([Call("score", table="fraud_list"), Call("search_knowledge", query="cats"), "They do [1]."])
+    with mounted(Agent("a", model, instructions="House rules.", tools=[score, kb.tool()])) as client:
+        client.post("/runs", json={"node": "a", "run_id": "r", "input": "go"}, **ONE)
+        assert reaches(client, "r", "completed", **ONE)["sources"][0]["source"] == "pets.md"
+        own, staffs = (
+            "".join(client.get(f"/runs/r{part}", **who).text for part in ("", "/view", "/events"))
+            for who in (ONE, STAFF)
+        )
+    for inner in ("House rules.", "fraud_list", "risk 97"):
+        assert inner in staffs and inner not in own
+    assert "They do [1]." in own and str(tmp_path) not in own + staffs
+
+
+def test_an_approver_retries_what_failed():
+    crew = Crew("c", [Task("a", failing(1)[0], on_error="collect"), Task("b", lambda a: a or "nothing")])
+    with mounted(crew) as client:
+        client.post("/runs", json={"node": "c", "run_id": "r"}, **ONE)
+        assert reaches(client, "r", "completed", **ONE)["output"] == "nothing"
+        again = [client.post("/runs/r/resume", json={"retry_failed": True}, **who).status_code for who in (ONE, STAFF)]
+        assert again == [403, 202] and reaches(client, "r", "completed", **ONE)["output"] == "ok"
+
+
+def test_notices_tell_of_a_budget_that_is_nearly_spent_and_of_the_wait():
+    model = ScriptedModel([Call("look"), "done"])
+    agent = Agent("a", model, tools=[tool(lambda: 1, name="look")], budget=Budget(calls=1))
+    with receiver() as (url, titles), mounted(agent, notify=url) as client:
+        client.post("/runs", json={"node": "a", "input": "go"}, **ONE)
+        wait_for(lambda: len(titles) == 2)
+    assert titles == ["a is near its budget", "a is waiting"]
+
+
+def test_two_servers_share_a_schedule_that_pauses_itself_and_says_so():
+    with receiver() as (url, titles):
+        options = {"triggers": [Schedule(node(lambda: 1 / 0, name="broken"), every=1, max_failures=2)], "notify": url}
+        with mounted(**options) as one, mounted(**options):
+            wait_for(lambda: len(titles) == 3)
+            assert one.get("/schedules", **STAFF).json()["broken"]["paused"] and len(Runs().list()) == 2
+            one.post("/schedules/broken/resume", **STAFF)
+            wait_for(lambda: len(Runs().list()) == 3)
+    assert titles[:3] == ["broken failed", "broken failed", "broken has paused"]
