@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -95,8 +97,12 @@ class RunChanged(CrewgraphError):
 
     def __init__(self, run_id: str, changes: Sequence[str]) -> None:
         self.changes = list(changes)
+        alike = Counter(re.sub(r"item:[^/]*?(?=/|: )", "item:*", change) for change in changes)
+        lines = (
+            self.changes if len(changes) <= 10 else [f"{it} ({n:,} items)" if n > 1 else it for it, n in alike.items()]
+        )
         super().__init__(
-            f"run {run_id!r} has finished work that no longer matches{listed(self.changes)}\n"
+            f"run {run_id!r} has finished work that no longer matches{listed(lines)}\n"
             'Pass on_change="rerun" to do it again or "keep" to use it as it is (--on-change on the '
             "command line), or use a new run id."
         )

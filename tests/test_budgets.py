@@ -212,4 +212,17 @@ def test_once_answers_are_known_to_be_short_a_crash_takes_little(provider):
     agent = Agent("a", provider.model(reply, max_output_tokens=64_000))
     crew = Crew("c", [Task("t", agent, "{item}", each="items")], concurrency=1, budget=Budget(usd=100))
     assert len(crew.run({"items": list(range(12))}).output[-1]) == 20_000  # a long one still gets its room
-    assert [request["max_tokens"] for request in provider.requests[7:12]] == [16_384, *[1024] * 4]
+    assert [request["max_tokens"] for request in provider.requests[7:12]] == [16_384, *[256] * 4]
+
+
+async def test_a_crowd_cut_off_costs_about_an_eighth_of_the_budget(provider):
+    agent = Agent("a", provider.model(lambda _: Say("short", delay=0.01 if len(provider.requests) < 100 else 60)))
+    crew = Crew("c", [Task("t", agent, "{item}", each="items")], budget=Budget(usd=1))
+    running = asyncio.ensure_future(crew.arun({"items": list(range(2000))}, run_id="r"))
+    while len(provider.requests) < 120:
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(0.3)
+    running.cancel()
+    await asyncio.wait([running])
+    usage = Runs().get("r").history.usage()
+    assert 0.1 < usage.estimated_usd <= 0.125 and usage.usd < 0.14 and "of it estimated" in str(usage)

@@ -132,12 +132,15 @@ async def test_each_user_has_a_connection_with_their_own_credentials():
         print(os.environ["TOKEN"], file=open("tokens", "a"), flush=True)
         whoami = tool(lambda: os.environ["TOKEN"], name="whoami", read_only=True)
     """
-    server = MCP("me", [*CLI, "mcp", f"{write('me.py', source)}:whoami"], env=lambda ctx: {"TOKEN": ctx.deps})
+    asked = []
+    server = MCP(
+        "me", [*CLI, "mcp", f"{write('me.py', source)}:whoami"], env=lambda ctx: asked.append(1) or {"TOKEN": ctx.deps}
+    )
     agent = Agent(
         "a", ScriptedModel(lambda said: said[-1]["content"] if said[1:] else Call("me__whoami")), tools=[server]
     )
     users = ["one", "${HOME}", "one"]
     assert [it.output for it in await asyncio.gather(*(agent.arun("go", deps=user) for user in users))] == users
-    assert sorted(lines("tokens")) == ["${HOME}", "one"]
+    assert sorted(lines("tokens")) == ["${HOME}", "one"] and len(asked) == 3
     with pytest.raises(RunFailed, match="must return a mapping of texts"):
         await agent.arun("go")

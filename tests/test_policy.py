@@ -7,7 +7,7 @@ from helpers import echo, last, lines, mailer, use, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from crewgraph import Agent, Crew, Runs, Task, tool
+from crewgraph import Agent, Context, Crew, Runs, Task, tool
 from crewgraph.errors import RunFailed, UsageError
 from crewgraph.policy import AuditLog, Guard, Lockdown, Permissions, checks, shell_syntax
 from crewgraph.testing import Call, ScriptedModel
@@ -234,3 +234,26 @@ def test_an_effect_whose_result_was_blocked_is_not_repeated_unasked():
         crew.run(run_id="r")
     assert "its result was not kept" in crew.resume("r").pending[0].question
     assert crew.resume(Runs().fork("r", "t")).pending[0].kind == "approval" and sent == ["x"]
+
+
+def test_an_inner_guard_cleans_before_an_outer_one_blocks():
+    guards = [Guard(checks.secrets(), on="output"), Guard(checks.secrets(), on="output", action="rewrite")]
+    assert Agent("a", ScriptedModel([KEY]), middleware=guards).run("go").output == "[API key]"
+
+
+@pytest.mark.parametrize("check", [checks.secrets(), lambda text: "bad" if KEY in text else None])
+def test_one_retry_is_enough_for_a_blocked_terminal_answer(check):
+    finish = tool(lambda text: text, name="finish", terminal=True, read_only=True)
+    model = ScriptedModel([Call("finish", text=KEY), Call("finish", text="clean")])
+    agent = Agent("a", model, tools=[finish], middleware=[Guard(check, on="output")])
+    assert Crew("c", [Task("t", agent, "go", retries=1)]).run().output == "clean"
+
+
+def test_an_answer_to_a_question_is_input():
+    async def ask(ctx: Context):
+        return await ctx.ask("Which key?")
+
+    crew = Crew("c", [Task("t", ask)], middleware=[Guard(checks.secrets(), action="rewrite")])
+    answers = {crew.run(run_id="r").pending[0].id: KEY}
+    assert [crew.resume("r", answers=answers).output for _ in range(2)] == ["[API key]"] * 2
+    assert KEY.encode() not in stored()

@@ -1,9 +1,9 @@
 import os
 
 import pytest
-from helpers import cli, echo, lines, mailer, write
+from helpers import cli, echo, failing, lines, mailer, write
 
-from crewgraph import Agent, Budget, Context, Crew, Runs, Task, node
+from crewgraph import Agent, Budget, Context, Crew, Runs, Task, node, tool
 from crewgraph.errors import RunChanged, UsageError
 from crewgraph.testing import ScriptedModel
 
@@ -57,7 +57,45 @@ def test_an_edit_is_still_refused():
         edited.resume("r", retry_failed=True)
     with pytest.raises(UsageError, match="Do that resume first"):
         edited.resume("r", retry_failed=True, on_change="keep")
-    assert not model.requests and len(edited.resume("r", on_change="keep").failures) == 1
+    edited.resume("r", on_change="keep")
+    assert edited.resume("r", retry_failed=True).output == ["0", "Say 1", "2", "3"]
+    assert len(model.requests) == 1
+
+
+def test_what_failed_may_be_edited():
+    def make(prompt):
+        model = ScriptedModel(lambda said: "" if said[-1]["content"] == "bad" else "ok")
+        return Crew("c", [Task("t", Agent("a", model), prompt, on_error="collect")])
+
+    assert make("bad").run(run_id="r").failures
+    assert make("good").resume("r", retry_failed=True).output == "ok"
+
+
+def test_it_goes_on_after_a_pause():
+    sent = []
+    send = tool(lambda fetch="nothing": sent.append(fetch) or fetch, name="send")
+    tasks = [Task("fetch", failing(1)[0], on_error="skip"), Task("send", send), Task("receipt", lambda send: send * 2)]
+    (crew := Crew("c", tasks)).run(run_id="r")
+    (pending,) = crew.resume("r", retry_failed=True).pending
+    assert crew.resume("r", answers={pending.id: True}).output == "okok" and sent == ["nothing", "ok"]
+
+
+def test_failures_in_two_lists_one_after_the_other():
+    broken = {"a1", "b2"}
+
+    def step(prefix):
+        return lambda item: 1 / 0 if f"{prefix}{item}" in broken else item or "nothing"
+
+    tasks = [Task("a", step("a"), each="items", on_error="collect"), Task("b", step("b"), each="a", on_error="collect")]
+    assert len((crew := Crew("c", tasks)).run({"items": [1, 2]}, run_id="r").failures) == 2
+    broken.clear()
+    assert crew.resume("r", retry_failed=True).output == [1, 2]
+
+
+def test_the_failure_of_an_item_since_removed_is_forgotten():
+    crew = Crew("c", [Task("t", lambda item: 1 / item, each="items", key=str, on_error="collect")])
+    assert crew.run({"items": [1, 0]}, run_id="r").failures == Runs().get("r").failures != []
+    assert crew.run({"items": [1]}, run_id="r", on_change="rerun").failures == []
 
 
 def test_the_budget_still_holds():
@@ -88,6 +126,7 @@ def test_the_command_line_offers_it():
     """
     write("a", "A")
     assert "crewgraph resume r --retry-failed" in cli("run", write("c.py", source), "--run-id", "r").stderr
+    assert "texts/item:1  FileNotFoundError" in cli("show", "r").stdout
     write("b", "B")
     done = cli("resume", "r", "--retry-failed")
     assert '"B"' in done.stdout and "retry" not in done.stderr and sorted(lines("log")) == ["a", "b", "b"]

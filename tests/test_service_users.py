@@ -1,5 +1,6 @@
 """The routes inside an application, with its own users."""
 
+import asyncio
 import json
 import threading
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Annotated
 
 from fastapi import FastAPI, Header
 from fastapi.testclient import TestClient
-from helpers import failing, reaches, wait_for, write
+from helpers import failing, mailer, reaches, wait_for, write
 
 from crewgraph import Agent, Budget, Context, Crew, Runs, Task, node, tool
 from crewgraph.knowledge import Knowledge
@@ -64,6 +65,7 @@ def test_each_user_has_their_own_runs_and_deps():
 
 def test_only_an_approver_sees_prompts_and_tool_calls_and_nobody_sees_paths(embedder, tmp_path):
     (kb := Knowledge("kb.db")).add(write("docs/pets.md", "Cats sleep."))
+    kb.add(write("docs/memo.md", "Fees may be waived."))
     score = tool(lambda table: "risk 97", name="score", read_only=True)
     model = ScriptedModel([Call("score", table="fraud_list"), Call("search_knowledge", query="cats"), "They do [1]."])
     with mounted(Agent("a", model, instructions="House rules.", tools=[score, kb.tool()])) as client:
@@ -73,18 +75,94 @@ def test_only_an_approver_sees_prompts_and_tool_calls_and_nobody_sees_paths(embe
             "".join(client.get(f"/runs/r{part}", **who).text for part in ("", "/view", "/events"))
             for who in (ONE, STAFF)
         )
-    for inner in ("House rules.", "fraud_list", "risk 97"):
+    for inner in ("House rules.", "fraud_list", "risk 97", "waived"):
         assert inner in staffs and inner not in own
     assert "They do [1]." in own and str(tmp_path) not in own + staffs
 
 
-def test_an_approver_retries_what_failed():
+def test_a_user_retries_what_failed():
     crew = Crew("c", [Task("a", failing(1)[0], on_error="collect"), Task("b", lambda a: a or "nothing")])
     with mounted(crew) as client:
         client.post("/runs", json={"node": "c", "run_id": "r"}, **ONE)
         assert reaches(client, "r", "completed", **ONE)["output"] == "nothing"
-        again = [client.post("/runs/r/resume", json={"retry_failed": True}, **who).status_code for who in (ONE, STAFF)]
-        assert again == [403, 202] and reaches(client, "r", "completed", **ONE)["output"] == "ok"
+        assert client.post("/runs/r/resume", json={"retry_failed": True}, **ONE).status_code == 202
+        assert reaches(client, "r", "completed", **ONE)["output"] == "ok"
+
+
+def test_a_user_is_not_shown_errors_or_what_waits_for_approval():
+    def read(input):
+        raise OSError("/srv/private.csv")
+
+    gated = Agent("gated", ScriptedModel([Call("send", to="fraud desk")]), tools=[mailer(approval=True)[0]])
+    with mounted(read, gated) as client:
+        for name, status, inner in (("read", "failed", "private.csv"), ("gated", "paused", "fraud desk")):
+            chat = {"model": name, "messages": [{"role": "user", "content": "go"}]}
+            error = client.post("/v1/chat/completions", json=chat, **ONE).json()["error"]
+            paths = ["/runs", *(f"/runs/{error['run_id']}{part}" for part in ("", "/view", "/events"))]
+            own, staffs = ("".join(client.get(path, **who).text for path in paths) for who in (ONE, STAFF))
+            assert error["run_status"] == status and inner in staffs and inner not in own + error["message"]
+
+
+def refunds(seconds=0):
+    paid = []
+
+    @tool(approval=True)
+    async def refund(usd: int) -> str:
+        paid.append(usd)
+        await asyncio.sleep(seconds)
+        return "paid"
+
+    return refund, paid
+
+
+def awaiting_approval(client):
+    client.post("/runs", json={"node": "refund", "run_id": "r", "input": 60}, **ONE)
+    id = reaches(client, "r", "paused", **ONE)["pending"][0]["id"]
+    return lambda answer: client.post("/runs/r/answers", json={"answers": {id: answer}}, **STAFF).status_code
+
+
+def test_an_approval_is_checked_at_once_and_signed_and_does_not_undo_a_cancel():
+    refund, paid = refunds()
+    with mounted(refund) as client:
+        answer = awaiting_approval(client)
+        assert [answer(bad) for bad in ({}, {"usd": "x"}, {"approved": False})] == [422] * 3
+        client.post("/runs/r/cancel", **ONE)
+        assert answer(True) == 409
+        client.post("/runs/r/resume", **ONE)
+        reaches(client, "r", "paused", **ONE)
+        assert answer({"usd": 50}) == 202 and "answered" not in reaches(client, "r", "completed", **ONE)
+        (given,) = client.get("/runs/r", **STAFF).json()["answered"]
+        assert "by staff" in client.get("/runs/r/view", **STAFF).text
+    assert (given["by"], given["arguments"], given["answer"], paid) == ("staff", {"usd": 60}, {"usd": 50}, [50])
+
+
+def test_an_action_under_way_outlasts_a_users_cancel_and_a_shutdown():
+    refund, paid = refunds(1.5)
+    with mounted(refund) as client:
+        awaiting_approval(client)(True)
+        wait_for(lambda: paid)
+        assert client.post("/runs/r/cancel", **ONE).status_code == 403
+    with mounted(refund) as client:
+        assert reaches(client, "r", "completed", **ONE)["output"] == "paid" and paid == [60]
+
+
+def test_a_shutdown_begins_no_new_action():
+    (refund, paid), (send, sent) = refunds(1), mailer()
+    crew = Crew("c", [Task("pay", tool(refund), "5"), Task("tell", send, "{pay}")])
+    with mounted(crew) as client:
+        client.post("/runs", json={"node": "c", "run_id": "r"}, **ONE)
+        wait_for(lambda: paid)
+    assert not sent and Runs().get("r").status == "queued"
+    with mounted(crew) as client:
+        assert reaches(client, "r", "completed", **ONE)["output"] == "sent to paid" and paid == [5]
+
+
+def test_a_busy_session_names_its_run():
+    with mounted(node(lambda input: 1 / 0, name="n")) as client:
+        client.post("/runs", json={"node": "n", "input": 1, "run_id": "first", "session": "s"}, **ONE)
+        reaches(client, "first", "failed", **ONE)
+        refused = client.post("/runs", json={"node": "n", "input": 1, "session": "s"}, **ONE)
+    assert refused.status_code == 409 and "'first' (failed)" in refused.text
 
 
 def test_notices_tell_of_a_budget_that_is_nearly_spent_and_of_the_wait():

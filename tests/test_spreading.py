@@ -6,7 +6,7 @@ import time
 import pytest
 from helpers import Crash
 
-from crewgraph import Agent, Budget, Crew, Price, Task, tool
+from crewgraph import Agent, Budget, Context, Crew, Price, Task, tool
 from crewgraph.checkpoints import open_store
 from crewgraph.crews.spreading import parts_in
 from crewgraph.engine import runs
@@ -26,9 +26,9 @@ class Neighbour:
             raise Crash
 
 
-async def run(crew, dies=False):
+async def run(crew, dies=False, budget=None):
     async with open_store() as store:
-        driver = Driver(crew, None, {"run_id": "r", "budget": Budget(usd=1)})
+        driver = Driver(crew, None, {"run_id": "r", "budget": budget or Budget(usd=1)})
         driver.elsewhere = neighbour = Neighbour(crew, store, dies)
         result = await driver.drive()
         await asyncio.gather(*neighbour.work)
@@ -79,3 +79,16 @@ async def test_a_call_waits_for_money_that_is_out_on_loan(sent):
     ]
     result, lent = await run(Crew("c", tasks))
     assert (result.status, lent) == ("completed", 1)
+
+
+async def test_a_tool_waits_for_calls_that_are_out_on_loan():
+    async def far(item):
+        await asyncio.sleep(0.3)
+
+    async def near(ctx: Context):
+        await asyncio.sleep(0.15)
+        return [await ctx.call(tool(lambda n: n, name="look", read_only=True), n) for n in range(15)]
+
+    tasks = [Task("items", lambda: list(range(30))), Task("far", far, each="items", spread=True), Task("near", near)]
+    result, _ = await run(Crew("c", tasks), budget=Budget(tool_calls=100))
+    assert (result.status, result.usage.tool_calls) == ("completed", 15)

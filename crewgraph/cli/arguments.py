@@ -32,6 +32,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     run.add_argument("--batch", metavar="FILE", help="run once for each line of a text or .jsonl file")
     run.add_argument("--estimate", action="store_true", help="print the likely cost, and run nothing")
     run.add_argument("--items", type=int, default=10, metavar="N", help="for --estimate: the length of a task's list")
+    run.add_argument(
+        "--answer-tokens", type=int, default=500, metavar="N", help="for --estimate: of each answer or result"
+    )
     _running(run)
 
     resume = command("resume", "running.resume", "Go on with a run that paused, failed or was stopped.", "run_id")

@@ -24,7 +24,7 @@ _LISTED = 20
 
 def describe(pending: Pending) -> str:
     arguments = "" if pending.arguments is None else f"\n    {json.dumps(pending.arguments, ensure_ascii=False)}"
-    if pending.schema and pending.schema.get("type") != "string":
+    if pending.kind == "question" and pending.schema and pending.schema.get("type") != "string":
         arguments = f"\n    The answer is JSON that fits: {json.dumps(pending.schema, ensure_ascii=False)}"
     return f"[{pending.id}] {pending.kind}{f' at {pending.path}' * bool(pending.path)}: {pending.question}{arguments}"
 

@@ -13,7 +13,7 @@ from crewgraph.engine.runs import Runs
 from crewgraph.engine.usage import Usage, dollars
 from crewgraph.errors import UsageError
 from crewgraph.viz.boxes import seconds_of
-from crewgraph.viz.text import duration
+from crewgraph.viz.text import duration, one_line
 
 _ROWS = 40
 
@@ -29,8 +29,11 @@ def runs(args: argparse.Namespace) -> int:
     elif infos:
         rows = [("RUN", "NODE", "STATUS", "STARTED", "CALLS", "COST")]
         for info in infos:
-            usage = Usage(**info.summary.get("usage", {}))
-            known = "usage" in info.summary and info.status not in ("running", "crashed")
+            if info.status == "crashed":  # it left no summary
+                usage = Runs(args.store).get(info.run_id).history.usage()
+            else:
+                usage = Usage(**info.summary.get("usage", {}))
+            known = info.status == "crashed" or ("usage" in info.summary and info.status != "running")
             spent = (str(usage.calls), "unknown" if usage.usd is None else dollars(usage.usd)) if known else ("", "")
             rows.append((info.run_id, info.node, info.status, _when(info.created), *spent))
         show_table(rows)
@@ -59,6 +62,9 @@ def show_run(args: argparse.Namespace) -> int:
         if dearest := sorted(table.items(), key=lambda row: (-(row[1]["usd"] or 0), -row[1]["input_tokens"]))[:_ROWS]:
             show(f"\nBy {by}:")
             show_table(((name, f"{usage['tool_calls']:,} tool calls", Usage(**usage)) for name, usage in dearest), "  ")
+    if failures := run.failures:
+        show(f"\nFailures that the run went on from: {len(failures):,}")
+        show_table(((it.path, one_line(it.message, 100)) for it in failures[:_ROWS]), "  ")
     if run.history.pending:
         show("\nWaiting for:")
         for pending in run.history.waiting():

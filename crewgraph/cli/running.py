@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         given = values.batch_inputs(args.batch)
     node = load_quietly(args.target + BATCH * bool(args.batch))
     if args.estimate:
-        guess = estimate(node, given, model=args.model, items=args.items)
+        guess = estimate(node, given, model=args.model, items=args.items, answer_tokens=args.answer_tokens)
         show_json(guess.to_dict()) if args.json else show(str(guess))
         return 0
     return _drive(args, node, given, node.budget, run_id=args.run_id, session=args.session)
@@ -130,8 +130,7 @@ def _drive(args: argparse.Namespace, node: Node, given: Any, budget: Budget | No
     interactive = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty() and not args.json
     with exporting(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
         result, error = _attempt(args, node, given, options)
-        if options.pop("retry_failed", False):
-            options["on_change"] = "rerun"
+        options.pop("retry_failed", None)
         while (
             interactive
             and result.pending

@@ -80,6 +80,8 @@ class _Walker:
     def _agent(self, agent: Agent, tokens: int, times: int) -> None:
         model = agent.model_in(self.model)
         fixed = len(dumps([agent.system, [each.spec for each in agent.offered]])) // BYTES_PER_TOKEN
+        if (model.max_output_tokens or self.answer) < self.answer:
+            self.assumed.append(f"but {model.max_output_tokens} from model {model.name!r}, which is its limit")
         if agent.offered:
             self.assumed.append(
                 f"{TOOL_TURNS} turns of tool calls by an agent with tools, and one task for each delegate"

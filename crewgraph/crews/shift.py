@@ -171,7 +171,7 @@ class Shift:
                     if task.on_error == "fail":
                         raise
                     return self._handle(task, scope, node, given, error)
-                scope.emit("retry", {"task": task.name, "error": describe(error)[:200]})
+                scope.emit("retry", {"task": task.name, "error": scope.run.describe(error)[:200]})
             await asyncio.sleep(min(5, RETRY_DELAY * 2 ** min(number, 10)))
             await threads_ended(scope)
             number += 1
@@ -192,7 +192,7 @@ class Shift:
 
     def _handle(self, task: Task, scope: Scope, node: Node, given: Input, error: Exception) -> Value:
         """A failure that `on_error` absorbs is a result: later tasks rely on it, so a resume does not retry it."""
-        failure = Failure(scope.step.path, type(error.__cause__ or error).__name__, describe(error)[:2000])
+        failure = Failure(scope.step.path, type(error.__cause__ or error).__name__, scope.run.describe(error)[:2000])
         scope.note(HANDLED, {"of": [node.definition(scope.run.model), input_digest(given)], "failure": failure})
         return _in_place_of_result(task, scope)
 
@@ -280,6 +280,7 @@ def _prompt(task: Task, values: Mapping[str, Value]) -> Input:
 
 
 def _in_place_of_result(task: Task, scope: Scope) -> Value:
+    scope.run.handled.add(scope.step)
     return NOTHING if task.on_error == "skip" else Value(dumps(scope.step.note(HANDLED)["failure"]), codec_for(Failure))
 
 

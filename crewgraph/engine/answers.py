@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from crewgraph.checkpoints.encoding import dumps
+from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.engine.history import History, Pending
+from crewgraph.engine.journal import Journal
 from crewgraph.engine.usage import Budget
 from crewgraph.errors import InvalidAnswer, listed
 
+_ANSWERERS = "run:answerers"
 _APPROVAL = 'True, False, "no: " and a reason, or a dict of edited arguments'
 
 
-def encode_answers(run_id: str, history: History, answers: Mapping[str, Any]) -> dict[str, bytes]:
+def encode_answers(
+    run_id: str, history: History, answers: Mapping[str, Any], redact: Callable[[bytes], bytes] | None = None
+) -> dict[str, bytes]:
     """The answers to record. One that was already given, word for word, is left out: a retry is harmless."""
     encoded = {}
     for id, answer in answers.items():
         data = dumps(answer, f"the answer to {id}")
         if id in history.pending:
             _check(history.pending[id], answer)
-            encoded[id] = data
+            encoded[id] = redact(data) if redact and history.pending[id].kind == "question" else data
         elif id not in history.answers:
             waits = listed(
                 [f"{pending.id} ({pending.kind} at {pending.path or 'the top'})" for pending in history.waiting()]
@@ -30,9 +34,27 @@ def encode_answers(run_id: str, history: History, answers: Mapping[str, Any]) ->
             raise InvalidAnswer(
                 f"run {run_id!r} is not waiting for {id!r}. It waits for{':' + waits if waits else ' nothing.'}"
             )
-        elif history.answers[id] != data:
+        elif history.answers[id] not in (data, redact and redact(data)):
             raise InvalidAnswer(f"{id!r} of run {run_id!r} was already answered, and an answer is final.")
     return encoded
+
+
+def record_answer(journal: Journal, id: str, answer: bytes, by: str | None) -> None:
+    root = journal.history.root
+    journal.write("answer", root, id, answer)
+    if by is not None:
+        journal.write("note", root.child(_ANSWERERS).child(f"{id}:{len(journal.history.given)}"), "run:by", dumps(by))
+
+
+def answered(history: History) -> list[dict[str, Any]]:
+    """Who gave what answer, and when, in order."""
+    names = history.root.children.get(_ANSWERERS)
+    return [
+        {name: getattr(pause, name) for name in ("id", "kind", "path", "tool", "arguments")}
+        | {"answer": loads(answer), "time": time, "by": by and by.note("run:by")}
+        for number, (pause, answer, time) in enumerate(history.given, 1)
+        for by in [names and names.children.get(f"{pause.id}:{number}")]
+    ]
 
 
 def from_json(value: Any, pending: Pending | None) -> Any:
@@ -60,7 +82,7 @@ def reason_in(answer: Any) -> str | None:
 
 def _check(pending: Pending, answer: Any) -> None:
     if pending.kind == "approval":
-        fits, takes = isinstance(answer, bool | dict) or reason_in(answer) is not None, _APPROVAL
+        fits, takes = (isinstance(answer, bool | dict) and answer != {}) or reason_in(answer) is not None, _APPROVAL
     elif pending.kind == "unknown_outcome":
         fits = isinstance(answer, bool) or (isinstance(answer, dict) and set(answer) == {"result"})
         takes = 'True (run it again), False (leave the outcome unknown) or {"result": ...}'

@@ -8,10 +8,11 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from crewgraph.checkpoints.encoding import dumps, loads
+from crewgraph.engine import caught
 from crewgraph.engine.scope import Scope, as_key
 from crewgraph.engine.typed import codec_for, digest
 from crewgraph.engine.values import Value, as_input, input_digest
-from crewgraph.errors import InvalidGraph, InvalidValue, UsageError
+from crewgraph.errors import InvalidGraph, InvalidValue, UsageError, stops_run
 
 if TYPE_CHECKING:
     from crewgraph.engine.middleware import Middleware
@@ -84,6 +85,8 @@ class Context:
         try:
             if key is not None and worker.codec is not None:
                 scope.pinned = True
+            if self._owner is None:
+                return await caught.call(worker, scope, given)
             return (await worker.enter(scope, given)).load()
         finally:
             del self._live[ended]
@@ -125,8 +128,12 @@ class Context:
 
     async def _supervise(self, work: Awaitable[T]) -> T:
         """Await the code that holds this context, and then any calls that it left under way."""
+        failed = False
         try:
             return await work
+        except Exception as error:
+            failed = not stops_run(error)
+            raise
         except asyncio.CancelledError:
             for task in self._live.values():
                 task.cancel()
@@ -137,6 +144,8 @@ class Context:
                     await asyncio.wait(list(self._live))
             finally:
                 self._ended = True
+                if failed:
+                    caught.forget(self._scope, f"{self._prefix}call:")
                 for task in self._live.values():
                     task.cancel()
 

@@ -5,29 +5,26 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from crewgraph.checkpoints import Store, StoreLike, open_store
+from crewgraph.checkpoints import Store, open_store
 from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.checkpoints.opening import MEMORY, locate
 from crewgraph.checkpoints.store import QUEUED
-from crewgraph.engine import launch, sessions
-from crewgraph.engine.answers import encode_answers
+from crewgraph.engine import launch, retrying, sessions
+from crewgraph.engine.answers import encode_answers, record_answer
 from crewgraph.engine.collector import collecting_less
 from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.header import HEADER, INPUT, Header, new_trace
-from crewgraph.engine.history import History
-from crewgraph.engine.importing import importing
+from crewgraph.engine.history import HANDLED, History, Step
 from crewgraph.engine.inbox import Inbox
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.ledger import REPLACED, budgeted, pause_id
+from crewgraph.engine.options import RunOptions, check_options
 from crewgraph.engine.result import Result
-from crewgraph.engine.retrying import absorbed, reopen_absorbed
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.scope import Inherited, Scope
 from crewgraph.engine.sessions import Seat, Session
-from crewgraph.engine.usage import Budget, check_budget
 from crewgraph.engine.values import Input, Value
 from crewgraph.errors import (
     InvalidAnswer,
@@ -39,28 +36,19 @@ from crewgraph.errors import (
     StoreError,
     UsageError,
     describe,
-    suggest,
 )
 
 if TYPE_CHECKING:
     from crewgraph.engine.node import Node
 
 
-class RunOptions(TypedDict, total=False):
-    run_id: str | None
-    store: StoreLike
-    budget: Budget | None
-    session: str | Session | None
-    deps: Any
-    answers: Mapping[str, Any] | None
-    on_change: Literal["rerun", "keep"] | None
-    retry_failed: bool
-    model: str | None
+GRACE = 25.0
+"""The most seconds that `wind_down` waits. Container platforms commonly allow 30."""
 
 
 class Driver:
     def __init__(self, node: Node, input: Any, options: RunOptions, *, must_exist: bool = False) -> None:
-        _check(options)
+        check_options(options)
         self.node, self.options, self.must_exist = node, options, must_exist
         self.run_id = options.get("run_id") or launch.new_run_id()
         self.subscribers: list[Subscriber] = []
@@ -70,7 +58,10 @@ class Driver:
         """Stored with the run, and shown in its summary."""
         self.conversation: list[dict[str, Any]] = []
         """Earlier messages, for a new run without a session."""
+        self.answerer: str | None = None
+        """Who gives the answers, where that is known."""
         self.elsewhere: Any = None
+        self._run: Run | None = None
         self._stopped_as = "cancelled"
         self._input = None if input is None else launch.store_input(input, node.chain)
         self._stopping = False
@@ -84,6 +75,14 @@ class Driver:
             self._stopping, self._stopped_as = True, status
             if self._pass is not None:
                 self._pass.cancel()
+
+    async def wind_down(self, status: str) -> None:
+        """`stop`, once the side effects under way have ended, so that none is left in doubt. No new one begins."""
+        if (run := self._run) is not None:
+            run.closing, deadline = True, run.loop.time() + GRACE
+            while run.effects_open and run.loop.time() < deadline:
+                await asyncio.sleep(0.02)
+        self.stop(status)
 
     async def enqueue(self, store: Store, *, only_new: bool = False) -> bool:
         """Save the run, or its answers, for `drive_queued` to pick up. False if there is nothing to do."""
@@ -116,8 +115,8 @@ class Driver:
     async def preview(self) -> list[Outlook]:
         async with open_store(self.options.get("store"), self.node) as store:
             _, history = await sessions.load(store, self.run_id)
-        if self.options.get("retry_failed"):
-            reopen_absorbed(history.root, lambda kind, step, *rest: history.apply(kind, step, 0, *rest))
+        if again := self._to_retry(history):
+            retrying.reopen(history.root, again, lambda kind, step, *rest: history.apply(kind, step, 0, *rest))
         return (await self._dry_pass(history, self._settle(history)))[0].outlook
 
     async def drive(self) -> Result:
@@ -197,16 +196,16 @@ class Driver:
         if journal.claim.info.node != self.node.name and not options.get("on_change"):
             raise RunChanged(self.run_id, [f"it was started by {journal.claim.info.node!r}, not by {self.node}"])
         given = self._settle(history)
-        answers = encode_answers(self.run_id, history, options.get("answers") or {})
-        run, output, retrying = self._new_run(history, journal), None, False
+        answers = encode_answers(self.run_id, history, options.get("answers") or {}, self.node.chain.redact)
+        run, output, again = self._new_run(history, journal), None, self._to_retry(history)
         if not journal.is_new:
             dry, output = await self._dry_pass(history, given)
-            changes = [f"{it.path or self.node}: {it.reason}" for it in dry.outlook if it.action == "rerun"]
+            failed = {step.path for step in again}  # editing these is how they are mended
+            stale = (it for it in dry.outlook if it.action == "rerun" and it.path not in failed)
+            changes = [f"{it.path or self.node}: {it.reason}" for it in stale]
             if changes and not options.get("on_change"):
                 raise RunChanged(self.run_id, changes)
-            run.outputs = dry.outputs
-            if retrying := bool(options.get("retry_failed") and any(absorbed(history.root))):
-                output = None
+            run.outputs, run.handled, output = dry.outputs, dry.handled, None if again else output
             if (
                 output is not None
                 and journal.claim.info.status == "completed"
@@ -233,11 +232,14 @@ class Driver:
         if given_anew and pause_id(self._root(run), str(self.node), given_anew) in history.answers:
             self._root(run).note(REPLACED, history.root.note(REPLACED, 0) + 1)  # earlier raises no longer apply
         for id, data in answers.items():
-            journal.write("answer", history.root, id, data)
-        if retrying:  # edits have been refused above, so whatever changes from here on follows from the retries
-            reopen_absorbed(history.root, journal.write)
-            run.on_change = options["on_change"] = "rerun"
+            record_answer(journal, id, data, self.answerer)
+        if again:
+            retrying.reopen(history.root, again, journal.write)
+        run.handled = set()
         return run, given, None, seat
+
+    def _to_retry(self, history: History) -> list[Step]:
+        return list(retrying.absorbed(history.root)) if self.options.get("retry_failed") else []
 
     async def _dry_pass(self, history: History, given: Input) -> tuple[Run, Value | None]:
         run = self._new_run(history, None)
@@ -277,7 +279,7 @@ class Driver:
             return error
 
     async def _work(self, journal: Journal, run: Run, given: Input, seat: Seat | None) -> Value | BaseException:
-        journal.on_broken = self.stop
+        journal.on_broken, self._run = self.stop, run
         inbox = run.resource((Inbox, id(journal.store)), lambda: Inbox(journal.store))
         run.emit("run_started", "", {"node": self.node.name, "resumed": not journal.is_new})
         while not self._stopping:
@@ -304,7 +306,7 @@ class Driver:
                 self.stop()
             for id, answer in message.get("answers", {}).items():
                 if id in journal.history.pending:
-                    journal.write("answer", journal.history.root, id, answer.encode())
+                    record_answer(journal, id, answer.encode(), message["by"])
                     run.late.add(id)
                     for wake in list(run.sleepers):
                         wake(id)
@@ -312,11 +314,16 @@ class Driver:
     # After it
 
     async def _finish(self, journal: Journal, run: Run, outcome: Value | BaseException) -> Result:
-        history, summary = journal.history, dict(self.header.tags)
+        history, summary, self._run = journal.history, dict(self.header.tags), None
         if isinstance(outcome, Value):
             status, outline = "completed", self._root(run).stored(outcome.outline())
             if outline != history.root.notes.get("output"):
                 journal.write("note", history.root, "output", outline)
+            if not journal.is_new:
+                for step in {*retrying.absorbed(history.root)} - run.handled:  # of an item since removed, say
+                    journal.write("note", step, HANDLED)
+            if retrying.RETRYING in history.root.notes:
+                journal.write("note", history.root, retrying.RETRYING)
         elif isinstance(outcome, Pause):
             status = "paused"
         elif isinstance(outcome, Exception) or (isinstance(outcome, asyncio.CancelledError) and not self._stopping):
@@ -335,7 +342,7 @@ class Driver:
 
     def _explain(self, run: Run, error: BaseException) -> str:
         path = next((path for path, known in run.failures if known is error), "")
-        return f"{path or self.node}: {describe(error)}".encode(errors="backslashreplace").decode()
+        return f"{path or self.node}: {run.describe(error)}".encode(errors="backslashreplace").decode()
 
     def _conclude(self, run: Run, outcome: Value | BaseException, result: Result) -> Result:
         if isinstance(outcome, StoreError | RunLocked | RunChanged):
@@ -351,17 +358,3 @@ class Driver:
     def _publish(self, event: Event) -> None:
         for subscriber in self.subscribers:
             subscriber(event)
-
-
-def _check(options: RunOptions) -> None:
-    if importing.get():
-        raise UsageError('this file starts a run when it is imported. Put the call under `if __name__ == "__main__":`.')
-    for name in options.keys() - RunOptions.__annotations__.keys():
-        raise TypeError(f"a run has no option {name!r}.{suggest(name, RunOptions.__annotations__)}")
-    if (run_id := options.get("run_id")) is not None:
-        launch.check_run_id(run_id)
-    if options.get("on_change") not in (None, "rerun", "keep"):
-        raise UsageError(f'on_change={options["on_change"]!r} must be "rerun" or "keep".')
-    if options.get("retry_failed") and options.get("on_change") == "keep":
-        raise UsageError('a retry redoes what follows it, so it cannot go with on_change="keep". Do that resume first.')
-    check_budget(options.get("budget"))

@@ -8,6 +8,7 @@ from typing import Any
 
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.engine.history import History
+from crewgraph.errors import StoreError
 
 HEADER = "run:header"
 INPUT = "run:input"
@@ -48,7 +49,10 @@ class Header:
 
     @classmethod
     def of(cls, history: History) -> Header:
-        return cls(**history.root.note(HEADER, {}))
+        stored = history.root.note(HEADER, {})
+        for name in stored.keys() - cls.__annotations__.keys():
+            raise StoreError(f"this run has the unknown setting {name!r}. Upgrade crewgraph to open it.")
+        return cls(**stored)
 
     def dump(self) -> bytes:
         return dumps({name: value for name, value in vars(self).items() if value})

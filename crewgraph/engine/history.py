@@ -51,7 +51,7 @@ class Pending:
     tool: str | None = None
     arguments: dict[str, Any] | None = None
     schema: dict[str, Any] | None = None
-    """For a question, the JSON Schema of its answer."""
+    """The JSON Schema of a question's answer, or of an approval's edits."""
     budget: dict[str, float] | None = None
     """For a budget, its present limits."""
 
@@ -136,6 +136,8 @@ class History:
         self.answers: dict[str, bytes] = {}
         self.rejected: dict[str, bytes] = {}
         """The last answer that each pause turned down."""
+        self.given: list[tuple[Pending, bytes, float]] = []
+        """Each answer, with its pause and its time."""
         self.spenders: list[Step] = []
         steps = {"": self.root}
         for kind, path, time, label, payload in records:
@@ -176,13 +178,16 @@ class History:
             if label in self.answers:
                 self.rejected[label] = self.answers.pop(label)
         elif kind == "answer":
-            self.pending.pop(label, None)
+            if (pause := self.pending.pop(label, None)) and payload:
+                self.given.append((pause, payload, time))
             if payload:
                 self.answers[label] = payload
         else:
             raise StoreError(f"this run has a record of the unknown kind {kind!r}. Upgrade crewgraph to open it.")
 
     def charge(self, step: Step, model: str, usage: Usage, *, settles: bool) -> None:
+        if usage.estimated:
+            usage.estimated_usd = usage.usd or 0.0
         if not step.spends:
             self.spenders.append(step)
         step.spends = (*(step.spends[:-1] if settles and step.reserved else step.spends), (model, usage))

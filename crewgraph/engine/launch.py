@@ -27,7 +27,9 @@ def source_of(node: object) -> str | None:
     main = vars(sys.modules["__main__"])
     name = next((name for name, value in list(main.items()) if value is node), None)
     return sources.get(node) or (
-        f"{os.path.abspath(main['__file__'])}:{name}" if name and main.get("__file__") else None
+        f"{os.path.abspath(main['__file__'])}:{name}"
+        if name and main.get("__file__") not in (None, "<stdin>")
+        else None
     )
 
 

@@ -8,6 +8,8 @@ passes a limit, whatever runs in parallel.
 The output limit is a share of what is free, so that a model that could write 64,000 tokens does not hold the
 whole budget while others wait. A request that lacks room only because of other holds waits for them. One that
 lacks room anyway pauses the run.
+
+What is held when a process dies is spent. So a crowd of requests is let in only until it holds an eighth of a budget.
 """
 
 from __future__ import annotations
@@ -27,6 +29,9 @@ from crewgraph.engine.usage import LIMITS, Budget, Usage, dollars
 _TOOL_CALL = Usage(tool_calls=1)
 REPLACED = "run:budgets"
 """The note that counts how often `budget=` has replaced a budget that an answer had raised."""
+_AT_STAKE = 1 / 8
+_CROWD = 64
+_ALWAYS_AT_ONCE = 8
 _TICK = 1.0
 
 
@@ -96,6 +101,14 @@ class Account:
             rooms.append((usd / rate - 1e-6 if rate else math.inf if usd >= 0 else -1, "usd"))
         return min(rooms)
 
+    def is_exposed(self, quote: Quote) -> bool:
+        """Whether its callers, if all let in, would put too much at stake, and those that are in already do."""
+        if self.callers <= _CROWD or self.holds < _ALWAYS_AT_ONCE:
+            return False
+        each = amounts_of(quote.worst(quote.enough))
+        shares = ((name, self.limits[name] * _AT_STAKE) for name in ("usd", "tokens") if name in self.limits)
+        return any(min(self.callers * each[name], self.held[name] + each[name]) > share for name, share in shares)
+
     def hold(self, amounts: dict[str, float], sign: int) -> None:
         self.holds += sign
         for name, amount in amounts.items():
@@ -121,8 +134,8 @@ class Account:
             f"{dollars(spent)} of {dollars(limit)}" if name == "usd" else f"{round(spent, 1):,g} of {limit:,g} {name}"
         )
         if name == "usd" and self.id not in at.run.open:
-            spends = (usage for step in self.scope.step.walk() for _, usage in step.spends)
-            if assumed := sum(usage.usd or 0 for usage in spends if usage.estimated):
+            assumed = self.scope.step.usage().estimated_usd
+            if assumed:
                 used += f" (counting {dollars(assumed)} as the worst case of calls that are open, lost or unreported)"
         question = (
             f"The budget of {self.owner} has used {used}, which leaves too little for "
@@ -186,18 +199,31 @@ def spend(scope: Scope, model: str, usage: Usage) -> None:
         scope.emit("usage", {"model": model, **usage.to_dict()})
 
 
-def count_tool_call(scope: Scope) -> None:
-    for account in scope.inherited.accounts:
-        if account.spent["tool_calls"] + account.held["tool_calls"] + 1 > account.limits.get("tool_calls", math.inf):
-            raise account.exhausted("tool_calls", scope)
+async def count_tool_call(scope: Scope) -> None:
+    while (account := _without_room_for_a_tool(scope)) is not None:
+        ended = asyncio.Event()
+        account.waiting.append(lambda: ended.set() is None)  # type: ignore[func-returns-value]  # noqa: B023
+        await ended.wait()
     spend(scope, "", _TOOL_CALL)
+
+
+def _without_room_for_a_tool(scope: Scope) -> Account | None:
+    """An account whose holds are in the way. One that lacks room anyway pauses the run."""
+    for account in scope.inherited.accounts:
+        left = account.limits.get("tool_calls", math.inf) - account.spent["tool_calls"]
+        if left < 1:
+            raise account.exhausted("tool_calls", scope)
+        if left - account.held["tool_calls"] < 1:
+            return account
+    return None
 
 
 class Reservation:
     """Room for one request in every account above a step. Whatever happens, `settle` it."""
 
-    def __init__(self, scope: Scope, quote: Quote) -> None:
-        self._scope, self.quote, self._accounts = scope, quote, scope.inherited.accounts
+    def __init__(self, scope: Scope, quote: Callable[[], Quote]) -> None:
+        self._scope, self._quote, self._accounts = scope, quote, scope.inherited.accounts
+        self.quote = quote()
         self._granted: asyncio.Future[tuple[Account, str] | None] = scope.run.loop.create_future()
         self.worst: Usage | None = None
         self.limit: int | None = None
@@ -231,8 +257,10 @@ class Reservation:
 
     def _queue_at(self, account: Account) -> None:
         def leaves_queue() -> bool:
-            blocker = None if self._granted.done() else self._try()
-            if blocker is not None and blocker is not account:
+            if self._granted.done():
+                return True
+            self.quote = self._quote()  # the answers that came meanwhile tell what it is likely to need
+            if (blocker := self._try()) is not None and blocker is not account:
                 self._queue_at(blocker)
             return blocker is not account
 
@@ -250,7 +278,7 @@ class Reservation:
             free, _ = account.room(quote, after_holds=True)
             crowded = account.room(quote, after_holds=False)[0] < quote.enough * account.callers
             enough = quote.scarce if crowded else quote.enough
-            if free < enough and account.holds:
+            if (free < enough and account.holds) or account.is_exposed(quote):
                 return account
             limit = min(limit, free, max(enough, free / (2 * account.callers + 2)))
         self.limit = None if limit == math.inf else int(min(limit, quote.most))

@@ -10,12 +10,13 @@ from typing import Any, ClassVar, Self, Unpack
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.engine import views
 from crewgraph.engine.context import as_node
-from crewgraph.engine.driver import Driver, RunOptions
+from crewgraph.engine.driver import Driver
 from crewgraph.engine.events import Event
 from crewgraph.engine.frozen import Frozen
 from crewgraph.engine.history import Step
 from crewgraph.engine.ledger import budgeted
 from crewgraph.engine.middleware import Chain, Middleware, through, wrapped
+from crewgraph.engine.options import RunOptions
 from crewgraph.engine.result import Result
 from crewgraph.engine.run import Outlook
 from crewgraph.engine.scope import Scope

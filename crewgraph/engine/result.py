@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from crewgraph.engine.history import HANDLED, History, Pending, Step, path_order
-from crewgraph.engine.retrying import absorbed
+from crewgraph.engine.history import History, Pending, Step
+from crewgraph.engine.retrying import failures_of
 from crewgraph.engine.sources import Source, sources_of
 from crewgraph.engine.usage import Usage
 from crewgraph.engine.values import Failure, Value
@@ -60,8 +60,7 @@ class Result:
     @functools.cached_property
     def failures(self) -> list[Failure]:
         """What `on_error` collected or skipped. Resume with `retry_failed=True` to try these again."""
-        found = (Failure(**step.note(HANDLED)["failure"]) for step in absorbed(self._history.root))
-        return sorted(found, key=lambda failure: path_order(failure.path))
+        return failures_of(self._history)
 
     def to_dict(self) -> dict[str, Any]:
         return outcome_of(self.run_id, self.status, self._history, self._output and self._output.plain)
@@ -76,14 +75,19 @@ class Result:
 
 
 def outcome_of(run_id: str, status: str, history: History, output: Any) -> dict[str, Any]:
+    failures = list(map(asdict, failures_of(history)))
     sources = [asdict(source) for source in sources_of(history, output)]
-    return {
-        "run_id": run_id,
-        "status": status,
-        "output": output,
-        "usage": history.usage().to_dict(),
-        "pending": [asdict(pending) for pending in history.waiting()],
-    } | ({"sources": sources} if sources else {})
+    return (
+        {
+            "run_id": run_id,
+            "status": status,
+            "output": output,
+            "usage": history.usage().to_dict(),
+            "pending": [asdict(pending) for pending in history.waiting()],
+        }
+        | ({"failures": failures} if failures else {})
+        | ({"sources": sources} if sources else {})
+    )
 
 
 def costs(history: History) -> dict[str, dict[str, Usage]]:

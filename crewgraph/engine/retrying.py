@@ -1,10 +1,16 @@
-"""Gives the failures that `on_error` absorbed another try."""
+"""The failures that `on_error` absorbed, and giving them another try."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from crewgraph.engine.history import HANDLED, Step
+from crewgraph.checkpoints.encoding import dumps
+from crewgraph.engine.graph import Graph
+from crewgraph.engine.history import HANDLED, History, Step, path_order
+from crewgraph.engine.values import Failure
+
+RETRYING = "run:retrying"
+"""The note that lists, until the run completes, the paths whose work may change because of a retry."""
 
 
 def absorbed(step: Step) -> Iterator[Step]:
@@ -16,12 +22,32 @@ def absorbed(step: Step) -> Iterator[Step]:
             yield from absorbed(child)
 
 
-def reopen_absorbed(root: Step, write: Callable[[str, Step, str, bytes], None]) -> None:
+def failures_of(history: History) -> list[Failure]:
+    found = (Failure(**step.note(HANDLED)["failure"]) for step in absorbed(history.root))
+    return sorted(found, key=lambda failure: path_order(failure.path))
+
+
+def following(parent: Step, keys: set[str]) -> list[str]:
+    """The paths of these tasks of a crew, and of all its tasks that depend on them."""
+    later = Graph(parent.note("graph")).after(keys)
+    return [child.path for key, child in parent.children.items() if key.partition(":")[0] in later]
+
+
+def reopen(root: Step, steps: list[Step], write: Callable[[str, Step, str, bytes], None]) -> None:
     """Each keeps the steps that it finished, as in any retry."""
-    for step in list(absorbed(root)):
+    affected: dict[Step, set[str]] = {}
+    for step in steps:
         write("note", step, HANDLED, b"")
-        above = step.parent
-        while above is not None:
-            if above.status == "done":
-                write("start", above, above.fingerprint, above.details)
-            above = above.parent
+        while step.parent is not None:
+            affected.setdefault(step.parent, set()).add(step.key)
+            step = step.parent
+    paths = {*root.note(RETRYING, ()), *(step.path for step in steps)}
+    for parent, keys in affected.items():
+        if parent.status == "done":
+            write("start", parent, parent.fingerprint, parent.details)
+        if needs := parent.note("graph"):
+            paths.update(following(parent, {name for name, sources in needs.items() if keys.intersection(sources)}))
+        elif parent.info.get("kind") != "each":  # rounds or stages
+            first = min(at for at, key in enumerate(parent.children) if key in keys)
+            paths.update(child.path for child in list(parent.children.values())[first + 1 :])
+    write("note", root, RETRYING, dumps(sorted(paths)))

@@ -17,8 +17,10 @@ from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.header import Header
 from crewgraph.engine.history import History, Step
 from crewgraph.engine.journal import Journal
+from crewgraph.engine.secrets import secrets_in, without_secrets
 from crewgraph.engine.usage import Budget
 from crewgraph.engine.values import Value
+from crewgraph.errors import describe
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Closable)
@@ -67,6 +69,11 @@ class Run:
         """Schedules that are at work but have paused jobs. Each is told the id of an answer that comes in."""
         self.late: set[str] = set()
         """Ids of answers that came in while the run was at work, and have yet to wake their job."""
+        self.handled: set[Step] = set()
+        """The absorbed failures that this pass has reached."""
+        self.effects_open = 0
+        """Unsafe calls under way. While the run is `closing`, no more begin."""
+        self.closing = False
         self.rejections: dict[str, str] = {}
         self.failures: list[tuple[str, BaseException]] = []
         self.held: list[Closable] = []
@@ -79,6 +86,14 @@ class Run:
     @functools.cached_property
     def threads(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(MAX_THREADS)
+
+    @functools.cached_property
+    def effects_begun(self) -> set[bytes]:
+        """The details of every unsafe call that has been made, whatever came of it."""
+        return {step.details for step in self.history.root.walk() if b'"unsafe"' in step.details}
+
+    def describe(self, error: BaseException) -> str:
+        return without_secrets(describe(error), secrets_in(self.deps))
 
     def emit(self, type: str, path: str, data: dict[str, Any]) -> None:
         event = Event(type, self.id, path, time.time(), data)

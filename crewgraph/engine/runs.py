@@ -12,14 +12,15 @@ from crewgraph.checkpoints import RunInfo, Store, StoreLike, open_store
 from crewgraph.checkpoints.encoding import dumps
 from crewgraph.checkpoints.records import Records
 from crewgraph.checkpoints.store import QUEUED, SESSION
-from crewgraph.engine.answers import encode_answers
-from crewgraph.engine.graph import Graph
+from crewgraph.engine.answers import answered, encode_answers, record_answer
 from crewgraph.engine.header import HEADER, Header, new_trace
-from crewgraph.engine.history import HANDLED, REFUSED, WRAPPED, History, Step
+from crewgraph.engine.history import HANDLED, REFUSED, WRAPPED, History, Pending, Step
 from crewgraph.engine.journal import Journal
 from crewgraph.engine.launch import check_run_id, new_run_id
 from crewgraph.engine.result import costs, outcome_of
+from crewgraph.engine.retrying import failures_of, following
 from crewgraph.engine.sessions import load
+from crewgraph.engine.values import Failure
 from crewgraph.engine.views import run_sync
 from crewgraph.errors import InvalidAnswer, RunLocked, RunNotFound, UsageError, suggest
 
@@ -44,6 +45,14 @@ class StoredRun:
     def header(self) -> Header:
         return Header.of(self.history)
 
+    @property
+    def pending(self) -> list[Pending]:
+        return self.history.waiting()
+
+    @property
+    def failures(self) -> list[Failure]:
+        return failures_of(self.history)
+
     def status_of(self, step: Step) -> str:
         """`completed`, `failed`, `running`, `paused`, `skipped`, `stopped` or `waiting`."""
         if "skipped" in step.notes:
@@ -65,6 +74,7 @@ class StoredRun:
         ) | {
             "node": info.node,
             "created": info.created,
+            "answered": answered(history),
             "error": info.summary.get("error") if info.status == "failed" else None,
             "tasks": {name: self.status_of(history.root.child(name)) for name in tasks},
             "costs": {
@@ -120,9 +130,9 @@ async def cancel(store: Store, run_id: str) -> None:
         await journal.close(info.status if info.status == "completed" else "cancelled", info.summary)
 
 
-async def answer(store: Store, run_id: str, answers: Mapping[str, Any]) -> None:
+async def answer(store: Store, run_id: str, answers: Mapping[str, Any], by: str | None = None) -> None:
     encoded = encode_answers(run_id, (await load(store, run_id))[1], answers)
-    message = {"answers": {id: data.decode() for id, data in encoded.items()}}
+    message = {"answers": {id: data.decode() for id, data in encoded.items()}, "by": by}
 
     def heard(run: StoredRun) -> bool:
         for id in encoded.keys() & run.history.pending.keys():
@@ -134,7 +144,7 @@ async def answer(store: Store, run_id: str, answers: Mapping[str, Any]) -> None:
 
     if journal := await _own_or_tell(store, run_id, message, heard):
         for id in encoded.keys() & journal.history.pending.keys():
-            journal.write("answer", journal.history.root, id, encoded[id])
+            record_answer(journal, id, encoded[id], by)
         info = journal.claim.info
         served = info.status == "paused" and info.summary.get("served")
         summary = info.summary | {"pending": len(journal.history.pending)} | ({"unsent": True} if served else {})
@@ -187,17 +197,18 @@ def _dropped_with(history: History, task: str) -> list[str]:
     keys = task.split("/")
     for at, key in enumerate(keys):
         needs = step.note("graph", {})
-        if step.outcome is not None or (key not in needs and key not in step.children):
+        if step.outcome is not None:
+            raise UsageError(
+                f"{step.path or 'this run'} is one finished piece of work, so a fork cannot start inside it."
+            )
+        if key not in needs and key not in step.children:
             names = list(needs or step.children)
             raise UsageError(
                 f"there is no task {task!r} to fork from.{suggest(key, names) or f' Choose from {names[:30]}.'}"
             )
-        later = Graph(needs).after([key]) if key in needs else {key}
-        later -= set() if at == len(keys) - 1 else {key}
-        paths += [
-            child.path for name, child in step.children.items() if name in later or name.partition(":")[0] in later
-        ]
+        later = following(step, {key}) if key in needs else [step.child(key).path]
         step = step.child(key)
+        paths += [path for path in later if at == len(keys) - 1 or not f"{path}:".startswith(f"{step.path}:")]
     return paths
 
 

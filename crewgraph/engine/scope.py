@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.engine.history import Pending, Step
+from crewgraph.engine.retrying import RETRYING
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.typed import Codec, digest
 from crewgraph.engine.values import Value
@@ -98,12 +99,12 @@ class Scope:
             value = await work(*args)
             if self.open:
                 raise Pause
-            for rewrite in self.rewrites if codec is not None else ():
+            for rewrite in reversed(self.rewrites) if codec is not None else ():
                 value = Value(dumps(rewrite(loads(value.data))), value.codec)
         except BaseException as error:
             status = self._ended_by(error)
             if announced and run.subscribers:
-                self._finished(status, error=type(error).__name__, message=step.error and loads(step.error)["message"])
+                self._finished(status, error=type(error).__name__, message=self._message(status, error))
             if status == "paused":
                 raise Pause from None
             raise
@@ -143,8 +144,8 @@ class Scope:
         if stops_run(error):  # the step was cut off, as by a crash, through no fault of its own
             return
         kind = type(error.__cause__ or error).__name__
-        message = describe(error)[:20_000]
-        for rewrite in self.rewrites:
+        message = self.run.describe(error)[:20_000]
+        for rewrite in reversed(self.rewrites):
             try:
                 message = rewrite(message)
             except Exception as refusal:
@@ -160,8 +161,12 @@ class Scope:
         """
         while isinstance(error, Exception) and not stops_run(error):
             if isinstance(error, CrewgraphError) and error.redo is not None:
-                self.run.write("redo", self.run.history.at(error.redo))
-                error.redo = None
+                step, error.redo = self.run.history.at(error.redo), None
+                if (failure := step.error) is not None and step.info.get("kind") != "tool":
+                    self.run.write("undo", step)  # its work gave what was refused, and would again
+                    self.run.write("fail", step, "", failure)
+                else:
+                    self.run.write("redo", step)
             for member in getattr(error, "exceptions", ()):
                 self.reopen(member)
             error = error.__context__
@@ -192,6 +197,9 @@ class Scope:
     def keeps(self, reason: str) -> bool:
         """Whether finished work that no longer matches is to be kept, rather than done again."""
         run, path = self.run, self.step.path
+        retried = run.keep(RETRYING, lambda: {*run.history.root.note(RETRYING, ())})
+        if retried and any(scope.step.path in retried for scope in self.lineage()):
+            return False
         if run.on_change == "keep":
             return True
         if run.dry:
@@ -257,6 +265,11 @@ class Scope:
     def emit(self, type: str, data: dict[str, Any]) -> None:
         if self.run.subscribers:
             self.run.emit(type, self.step.path, data)
+
+    def _message(self, status: str, error: BaseException) -> str | None:
+        if self.step.error is not None:
+            return str(loads(self.step.error)["message"])
+        return loads(self.stored(self.run.describe(error))) if status == "failed" and stops_run(error) else None
 
     def _finished(self, status: str, value: Value | None = None, **data: Any) -> None:
         info = self.step.info

@@ -133,8 +133,7 @@ async def _take_over(store: Store, journal: Journal, name: str, other: str) -> N
         return
     if info.status not in ("cancelled", "completed"):
         raise SessionBusy(
-            f"session {name!r} has the unfinished run {other!r} ({info.status}). "
-            f"Resume that run, or give it up with `crewgraph cancel {other}`."
+            f"the session has the unfinished run {other!r} ({info.status}). Resume or cancel that run first."
         )
     _account(journal, name, other, history)
 

@@ -58,6 +58,8 @@ class Usage:
     """Requests that a provider turned away, unbilled. They count towards `Budget.calls`."""
     estimated: bool = False
     """True if some call reported no usage, or was lost, so that part of these totals is our estimate."""
+    estimated_usd: float = 0.0
+    """How much of `usd` that part is."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -71,6 +73,7 @@ class Usage:
             self.tool_calls + other.tool_calls,
             self.refused_calls + other.refused_calls,
             self.estimated or other.estimated,
+            self.estimated_usd + other.estimated_usd,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -83,7 +86,9 @@ class Usage:
     def __str__(self) -> str:
         cost = "cost unknown" if self.usd is None else dollars(self.usd)
         tokens = f"{self.input_tokens:,} tokens in, {self.output_tokens:,} out"
-        return f"{self.calls:,} model call{'s' * (self.calls != 1)}, {tokens}, {cost}{' (estimated)' * self.estimated}"
+        partly = f"{dollars(self.estimated_usd)} of it " * (0 < self.estimated_usd < (self.usd or 0))
+        doubt = f" ({partly}estimated)" * self.estimated
+        return f"{self.calls:,} model call{'s' * (self.calls != 1)}, {tokens}, {cost}{doubt}"
 
 
 _FIELDS = tuple(field.name for field in fields(Usage))

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from crewgraph.engine.context import Context
 from crewgraph.engine.ledger import Quote, Reservation
+from crewgraph.engine.secrets import without_secrets
 from crewgraph.engine.usage import Usage
 from crewgraph.errors import ModelUnavailable, describe, needs_extra
 from crewgraph.models import Model, Price, via_litellm
-from crewgraph.models.calls import without_keys
 from crewgraph.models.messages import sendable
 from crewgraph.models.prices import listing
 
@@ -86,7 +86,7 @@ class Embedder:
             rows: list[Any] = await retrying(self._attempt, texts, ctx)
         except Exception as error:
             raise ModelUnavailable(
-                f"the embedder {self.name!r} failed: {without_keys(describe(error), model)[:500]}"
+                f"the embedder {self.name!r} failed: {without_secrets(describe(error), [model.api_key])[:500]}"
             ) from None
         return rows
 
@@ -94,7 +94,7 @@ class Embedder:
         model, most = self._model, sum(len(text.encode()) + 4 for text in texts)
         rate = model.price.input / 1e6 if model.price else None
         quote = Quote(self.name, most, None if rate is None else most * rate, 0, 0, 0, 0, 0)
-        held, usage = ctx and Reservation(ctx._scope, quote), None
+        held, usage = ctx and Reservation(ctx._scope, lambda: quote), None
         try:
             if ctx and held:
                 await held.acquire()

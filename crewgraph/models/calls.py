@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import os
+import math
+import time
 from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.engine.ledger import Reservation, spend
 from crewgraph.engine.middleware import Hook, through, wrapped
 from crewgraph.engine.scope import Scope
+from crewgraph.engine.secrets import without_secrets
 from crewgraph.engine.typed import ANY, Codec
 from crewgraph.engine.usage import Usage
 from crewgraph.engine.values import Value
@@ -72,39 +74,40 @@ def _details(name: str, provider: str) -> bytes:
 
 async def _from_any_model(scope: Scope, request: Request) -> Value:
     models, troubles = (request.model, *request.model.fallbacks), []
+    outage = False
     for model in models:
         gate, last = gate_of(model), model is models[-1]
         if not last and not gate.admits():
             troubles.append(f"model {model.name!r} was passed over, having just failed")
+            outage = True
             continue
+        call, began = _Call(scope, request, model, gate), time.monotonic()
         try:
-            reply = await _Call(scope, request, model, gate).answer()
+            reply = await call.answer()
         except Fault as fault:
-            said = without_keys(str(fault), model)[:1000].strip()
+            said = without_secrets(str(fault), [model.api_key])[:1000].strip()
             trouble = f"model {model.name!r} failed{f' with HTTP {fault.status}' if fault.status else ''}: {said}"
             if fault.overflow:
                 return Value(dumps(Reply({"role": "assistant", "content": trouble}, "overflow", model.name).to_dict()))
             if fault.status in (400, 413, 422) and not fault.out_of_credit:  # this request is at fault, not the model
                 raise ModelError(trouble) from None
             troubles.append(trouble + (" Check its api_key." if fault.status in (401, 403) else ""))
-            gate.trip()
+            if fault.status != 500 or gate.last_good < call.first_fault:  # or else it has since answered others
+                outage = True
+                gate.trip()
             scope.emit("retry", {"model": model.name, "error": said, "fallback": not last})
         else:
-            gate.mend()
+            gate.mend(began)
             return Value.of(reply.to_dict())
+    if not outage:
+        raise ModelError(f"{'; '.join(troubles)}\nIt answers other requests, so the cause seems to be in this one.")
     raise ModelUnavailable(f"{'; '.join(troubles)}\nFinished work is saved. Resume the run when the model is back.")
-
-
-def without_keys(text: str, model: Model) -> str:
-    """Providers quote a key that they refuse."""
-    keys = [value for name, value in os.environ.items() if name.endswith(("_KEY", "_TOKEN")) and len(value) > 7]
-    for key in filter(None, [model.api_key, *keys]):
-        text = text.replace(key, "[key]") if len(key) > 3 else text
-    return text
 
 
 class _Call:
     """One request to one model, tried until it gives a whole answer."""
+
+    first_fault = math.inf
 
     def __init__(self, scope: Scope, request: Request, model: Model, gate: Gate) -> None:
         self.scope, self.request, self.model, self.gate = scope, request, model, gate
@@ -158,6 +161,7 @@ class _Call:
 
     async def _retry(self, first: list[Fault]) -> tuple[Reply, int | None, Usage]:
         """tenacity costs more than a call that succeeds, so it takes over only at the first fault."""
+        self.first_fault = time.monotonic()
         import tenacity
 
         async def attempt() -> tuple[Reply, int | None, Usage]:
@@ -175,7 +179,7 @@ class _Call:
             if state.attempt_number <= self.model.retries:
                 if fault.retry_after is not None or fault.status == 429:
                     self.gate.hold_off(seconds)
-                said = without_keys(str(fault), self.model)[:200]
+                said = without_secrets(str(fault), [self.model.api_key])[:200]
                 self.scope.emit("retry", {"model": self.model.name, "error": said, "seconds": seconds})
             return seconds
 
@@ -198,7 +202,9 @@ class _Call:
             parser = Parser((lambda type, text: scope.emit(type, {"text": text})) if shows else None)
             try:
                 if scope.inherited.accounts:
-                    reservation = Reservation(scope, self.size.quote(self.lengths, scope.step.note("needs", 1) - 1))
+                    reservation = Reservation(
+                        scope, lambda: self.size.quote(self.lengths, scope.step.note("needs", 1) - 1)
+                    )
                     await reservation.acquire()
                     reservation.record()
                     limit, usage = reservation.limit, Usage()

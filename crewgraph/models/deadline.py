@@ -38,3 +38,5 @@ class Deadline:
         self._timer.cancel()
         if self._late and self._task.uncancel() <= self._cancels and kind is asyncio.CancelledError:
             raise Fault(f"timed out: {self._late}") from None
+        if kind is not None and issubclass(kind, TimeoutError):
+            raise Fault("timed out") from None

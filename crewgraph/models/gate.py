@@ -30,6 +30,8 @@ class Gate:
         self._recent: deque[Ticket] = deque()
         self._tokens = 0
         self._broken_until = 0.0
+        self.last_good = 0.0
+        """When the latest call that got an answer began."""
 
     async def enter(self, model: Model, tokens: int) -> Ticket | None:
         """Wait for a turn. Requests are spread evenly, since providers enforce `rpm` over spans under a minute."""
@@ -76,8 +78,8 @@ class Gate:
     def trip(self) -> None:
         self._broken_until = time.monotonic() + COOL_OFF
 
-    def mend(self) -> None:
-        self._broken_until = 0.0
+    def mend(self, began: float) -> None:
+        self._broken_until, self.last_good = 0.0, max(self.last_good, began)
 
     def admits(self) -> bool:
         """False while the breaker is open. After the cool-off, one caller is let through to find out."""

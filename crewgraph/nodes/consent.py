@@ -12,7 +12,7 @@ from crewgraph.engine.run import Pause
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import digest
 from crewgraph.engine.values import Value
-from crewgraph.errors import InvalidValue, ToolError, describe
+from crewgraph.errors import InvalidValue, ToolError
 
 if TYPE_CHECKING:
     from crewgraph.nodes.tool import Tool, ToolCall
@@ -48,9 +48,12 @@ class Consent:
             try:
                 wanted = tool.wants_approval(arguments) if call.approval is None else call.approval
             except Exception as error:
-                raise ToolError(f"{tool.name} was not run: its approval predicate raised {describe(error)}") from error
+                raise ToolError(
+                    f"{tool.name} was not run: its approval predicate raised {at.run.describe(error)}"
+                ) from error
             if wanted or self._asked_before():
-                raise self._ask(call.arguments, "")
+                again = tool.unsafe and tool.details_of(call) in at.run.effects_begun
+                raise self._ask(call.arguments, " This run has made the same call before." * again)
         if any(scope.held_back for scope in at.lineage()):
             raise Pause
         if step.status == "running" or RAN in step.notes:
@@ -119,6 +122,7 @@ class Consent:
             f"Allow this call to {name}?{remark}",
             tool=name,
             arguments=_shown(arguments),
+            schema=self._tool.edits,
             rejecting=rejecting,
         )
 

@@ -17,7 +17,7 @@ from crewgraph.engine.node import Node
 from crewgraph.engine.scope import Scope, as_key
 from crewgraph.engine.typed import ANY
 from crewgraph.engine.values import Input, Live, Value, as_input
-from crewgraph.errors import ToolError, UsageError, describe, stops_run, suggest
+from crewgraph.errors import ToolError, UsageError, stops_run, suggest
 from crewgraph.nodes.tool import Tool, tool
 
 _COUNTED = "run:delegated"
@@ -138,7 +138,7 @@ class Roster:
         except Exception as error:
             if stops_run(error):
                 raise
-            raise ToolError(f"{member.name} failed: {describe(error)}") from error
+            raise ToolError(f"{member.name} failed: {scope.run.describe(error)}") from error
         finally:
             link.give()
         if answer is None or (isinstance(answer, str) and not answer.strip()):

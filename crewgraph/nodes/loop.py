@@ -87,13 +87,17 @@ class Loop(Node):
             if unchanged >= MAX_UNCHANGED and "round" not in self.until.inputs:
                 raise StepFailed(
                     f"{self} has stalled: rounds {number - unchanged} to {number} gave the same output, "
-                    "with no change. If it is meant to poll, give `until` a parameter called round."
+                    f"and `until` would not accept it. Change a prompt and resume, or make `until` a function that "
+                    f"takes round, to poll or to accept a last draft.{_remark(now)}"
                 )
             last = now
-        remark = f" The last feedback was: {as_text(last['feedback'].plain)[:500]}" if "feedback" in last else ""
         raise StepFailed(
-            f"{self} was not done after max_rounds={self.max_rounds}. Raise it and resume to go on.{remark}"
+            f"{self} was not done after max_rounds={self.max_rounds}. Raise it and resume to go on.{_remark(last)}"
         )
+
+
+def _remark(last: dict[str, Value]) -> str:
+    return f" The last feedback was: {as_text(last['feedback'].plain)[:500]}" if "feedback" in last else ""
 
 
 def _share(node: Node, values: dict[str, Value]) -> Input:

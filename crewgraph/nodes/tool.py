@@ -24,7 +24,7 @@ from crewgraph.engine.run import Pause
 from crewgraph.engine.scope import Scope
 from crewgraph.engine.typed import ANY, Codec
 from crewgraph.engine.values import Input, Value
-from crewgraph.errors import InvalidValue, OutcomeUnknown, ToolError, UsageError, describe, stops_run
+from crewgraph.errors import InvalidValue, OutcomeUnknown, ToolError, UsageError, stops_run
 from crewgraph.nodes.consent import Consent
 from crewgraph.nodes.function import Function
 from crewgraph.nodes.signature import Signature, documentation
@@ -98,6 +98,14 @@ class Tool(Function):
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
+    @functools.cached_property
+    def edits(self) -> dict[str, Any] | None:
+        """The JSON Schema of what an approver may change. A tool that only code calls may have none."""
+        try:
+            return self.parameters | {"required": [], "additionalProperties": self.takes_any}
+        except InvalidValue:
+            return None
+
     def traits(self) -> Any:
         return [self.name, {name: codec.fingerprint for name, codec in self.signature.types.items()}]
 
@@ -154,7 +162,7 @@ class Tool(Function):
         except ToolError as error:
             if scope.held_back:
                 raise Pause from None
-            scope.note(REFUSED, str(error) or "refused")
+            scope.note(REFUSED, scope.run.describe(error) or "refused")
             error.redo = step.path
             raise
 
@@ -176,18 +184,23 @@ class Tool(Function):
             raise ToolError(loads(step.error)["message"])
         arguments = self._checked(call.arguments)
         if (result := await consent.obtain(scope, call, arguments)) is not None:
-            return await scope.perform(self._call_details(call), self.codec, asyncio.sleep, 0, result)
+            return await scope.perform(self.details_of(call), self.codec, asyncio.sleep, 0, result)
         if self.signature.is_async:
             return await self._counted(scope, call, arguments)
         async with scope.run.threads:
             return await self._counted(scope, call, arguments)
 
-    def _counted(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Awaitable[Value]:
+    async def _counted(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Value:
+        if self.unsafe and scope.run.closing:
+            await asyncio.Event().wait()  # until the run is stopped
         if self.unsafe or scope.step.status != "running":  # going on with a paused call is not a new call
-            count_tool_call(scope)
-        return scope.perform(self._call_details(call), self.codec, self._work, scope, call, arguments)
+            await count_tool_call(scope)
+        details = self.details_of(call)
+        if self.unsafe:
+            scope.run.effects_begun.add(details)
+        return await scope.perform(details, self.codec, self._work, scope, call, arguments)
 
-    def _call_details(self, call: ToolCall) -> bytes:
+    def details_of(self, call: ToolCall) -> bytes:
         about = {"kind": "tool", "name": self.name} | ({"unsafe": True} if self.unsafe else {})
         if len(whole := dumps(about | {"arguments": call.arguments}, lossy=True)) < 2000:
             return whole
@@ -202,6 +215,7 @@ class Tool(Function):
             scope.run.write("redo", scope.step)
             raise
         deadline = asyncio.timeout(self.timeout) if self.timeout else None
+        scope.run.effects_open += self.unsafe
         try:
             async with deadline or nullcontext():
                 result = await self.body(scope, arguments)
@@ -219,7 +233,9 @@ class Tool(Function):
                 raise ToolError(f"{self.name} timed out after {self.timeout} s") from error
             if cut_off or isinstance(error, ToolError):
                 raise
-            raise ToolError(f"{self.name} failed: {describe(error)}") from error
+            raise ToolError(f"{self.name} failed: {scope.run.describe(error)}") from error
+        finally:
+            scope.run.effects_open -= self.unsafe
         if self.unsafe and scope.rewrites:  # one of them may refuse the result
             scope.note(RAN, True)
         try:

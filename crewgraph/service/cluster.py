@@ -181,7 +181,12 @@ class Cluster:
                 activity.heartbeat()
         except asyncio.CancelledError:
             why = activity.cancellation_details()
-            driver.stop("cancelled" if why and why.cancel_requested else QUEUED) if driver else work.cancel()
+            if driver is None:
+                work.cancel()
+            elif why and why.cancel_requested:
+                driver.stop()
+            else:
+                await driver.wind_down(QUEUED)
             if not (await asyncio.wait([work], timeout=30))[0]:
                 work.cancel()
             raise

@@ -16,6 +16,7 @@ from crewgraph.engine.values import as_text
 from crewgraph.errors import UsageError
 from crewgraph.nodes.agent import Agent
 from crewgraph.service.core import Service
+from crewgraph.service.discretion import shown
 from crewgraph.service.following import follow
 from crewgraph.service.replies import as_events, as_json, refusal
 
@@ -39,7 +40,7 @@ class Chat(BaseModel):
     stream_options: dict[str, Any] | None = None
 
 
-async def complete(service: Service, chat: Chat, user: str | None) -> Response:
+async def complete(service: Service, chat: Chat, user: str | None, inside: bool) -> Response:
     node = service.node(chat.model)
     *earlier, last = [
         {
@@ -80,13 +81,13 @@ async def complete(service: Service, chat: Chat, user: str | None) -> Response:
                 yield f"data: {strict_json({'error': {'message': problem}})}\n\n"
                 return
         assert event is not None
-        if (run := event.data)["status"] != "completed":
-            yield f"data: {strict_json({'error': {'message': _problem(run)}})}\n\n"
+        if (run := shown(event.data, inside))["status"] != "completed":
+            yield f"data: {strict_json({'error': _problem(run)})}\n\n"
             return
         answer = as_text(run["output"])
         if rest := answer[len(sent) :] if answer.startswith(sent) else f"\n\n{answer}":
             yield chunk({"content": rest})
-        yield chunk({}, "stop")
+        yield chunk({}, "stop", **_sources(run))
         if (chat.stream_options or {}).get("include_usage"):
             yield chunk({}, choices=[], usage=_usage(run))
         yield "data: [DONE]\n\n"
@@ -94,15 +95,21 @@ async def complete(service: Service, chat: Chat, user: str | None) -> Response:
     if chat.stream:
         return as_events(stream())
     run = [event.data async for _, event in follow(service, run_id) if event and event.type == "run_finished"][-1]
-    if run["status"] != "completed":
-        return refusal(500 if run["status"] == "failed" else 409, _problem(run))
+    if (run := shown(run, inside))["status"] != "completed":
+        return refusal(500 if run["status"] == "failed" else 409, **_problem(run))
     choice = {"index": 0, "message": {"role": "assistant", "content": as_text(run["output"])}, "finish_reason": "stop"}
-    return as_json(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(run)})
+    return as_json(head | {"object": "chat.completion", "choices": [choice], "usage": _usage(run)} | _sources(run))
 
 
-def _problem(run: dict[str, Any]) -> str:
+def _problem(run: dict[str, Any]) -> dict[str, Any]:
     why = run["error"] or " ".join(pending["question"] for pending in run["pending"])
-    return f"run {run['run_id']} is {run['status']}. {why} See /runs/{run['run_id']}."
+    state = "has failed" if run["status"] == "failed" else f"is {run['status']}"
+    message = f"run {run['run_id']} {state}. {why} See /runs/{run['run_id']}."
+    return {"message": message, "run_id": run["run_id"], "run_status": run["status"]}
+
+
+def _sources(run: dict[str, Any]) -> dict[str, Any]:
+    return {"sources": run["sources"]} if run.get("sources") else {}
 
 
 def _usage(run: dict[str, Any]) -> dict[str, int]:

@@ -14,11 +14,12 @@ from crewgraph.checkpoints.store import QUEUED, UNFINISHED
 from crewgraph.crews.spreading import parts_in
 from crewgraph.engine import runs
 from crewgraph.engine.context import as_node
-from crewgraph.engine.driver import Driver, RunOptions
+from crewgraph.engine.driver import Driver
 from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.header import INPUT
 from crewgraph.engine.launch import store_input
 from crewgraph.engine.node import Node
+from crewgraph.engine.options import RunOptions
 from crewgraph.engine.run import log
 from crewgraph.engine.usage import Budget
 from crewgraph.errors import (
@@ -48,8 +49,8 @@ class UnknownNode(UsageError):
     """A request or a stored run names a node that is not served."""
 
 
-class IdTaken(UsageError):
-    """A request gives the id of a run with another node, input or user."""
+class Conflict(UsageError):
+    """A request does not fit the run that has its id."""
 
 
 class Busy(CrewgraphError):
@@ -155,9 +156,8 @@ class Service:
                 self._closing = True
                 for timer in timers:
                     timer.cancel()
-                for driver in self._drivers:
-                    driver.stop(QUEUED)
-                await asyncio.gather(*timers, *self._tasks, return_exceptions=True)
+                stopping = [driver.wind_down(QUEUED) for driver in self._drivers]
+                await asyncio.gather(*timers, *stopping, *self._tasks, return_exceptions=True)
                 await self.notices.finish()
 
     async def _recover(self, marks: Mapping[str, str]) -> None:
@@ -207,8 +207,8 @@ class Service:
                     if await driver.enqueue(self.store, only_new=True):
                         await self._start(name, driver.run_id, user)
                         return driver.run_id, True
-                except SessionBusy:  # its own message would name the store's session, and a command
-                    raise SessionBusy("this session has an unfinished run. Answer or cancel that one first.") from None
+                except SessionBusy:
+                    raise
                 except RunLocked:
                     await asyncio.sleep(0.02)  # the same request, twice at once
         raise RunLocked(f"run {run_id!r} is being started by another request. Try again.")
@@ -223,14 +223,21 @@ class Service:
         given = None if input is None else store_input(input, driver.node.chain)
         same = given == run.history.root.notes.get(INPUT) or not same_input
         if not (same and run.info.node == driver.node.name and run.info.summary.get("user") == user):
-            raise IdTaken(f"the run id {driver.run_id!r} is taken. Choose another.")
+            raise Conflict(f"the run id {driver.run_id!r} is taken. Choose another.")
         if run.info.status == QUEUED and self._cluster is not None:
             await self._start(run.info.node, driver.run_id, user)
         return True
 
     async def resume(
-        self, info: RunInfo, answers: Mapping[str, Any], on_change: Any = None, retry_failed: bool = False
+        self,
+        info: RunInfo,
+        answers: Mapping[str, Any],
+        on_change: Any = None,
+        retry_failed: bool = False,
+        by: str | None = None,
     ) -> None:
+        if answers and info.status == "cancelled":
+            raise Conflict("this run was cancelled. To go on with it, resume it first, without answers.")
         if self._usd is not None and any(
             isinstance(it, Budget) and (it.usd or 0) > self._usd for it in answers.values()
         ):
@@ -238,14 +245,14 @@ class Service:
         on_change = on_change or (None if info.status == "completed" or retry_failed else self._on_change)
         options = RunOptions(run_id=info.run_id, answers=answers, on_change=on_change, retry_failed=retry_failed)
         driver = Driver(self.node(info.node), None, options, must_exist=True)
-        driver.tags = {"served": True}
+        driver.tags, driver.answerer = {"served": True}, by
         async with self._admitted():
             try:
                 queued = await driver.enqueue(self.store)
             except RunLocked:
                 if not answers:
                     return
-                await runs.answer(self.store, info.run_id, answers)
+                await runs.answer(self.store, info.run_id, answers, by)
                 with suppress(RunLocked):  # it may have paused just then
                     if await driver.enqueue(self.store):
                         await self._start(info.node, info.run_id, info.summary.get("user"))

@@ -12,20 +12,20 @@ from fastapi.routing import APIRoute
 
 from crewgraph.checkpoints.encoding import strict_json
 from crewgraph.errors import CrewgraphError, RunChanged, RunLocked, RunNotFound, StoreError
-from crewgraph.service.core import Busy, IdTaken, UnknownNode
+from crewgraph.service.core import Busy, Conflict, UnknownNode
 
 MAX_BODY = 10_000_000
-_STATUSES = [(UnknownNode | RunNotFound, 404), (RunLocked | RunChanged | IdTaken, 409), (Busy, 429), (StoreError, 503)]
+_STATUSES = [(UnknownNode | RunNotFound, 404), (RunLocked | RunChanged | Conflict, 409), (Busy, 429), (StoreError, 503)]
 
 
 def as_json(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     return Response(strict_json(data), status, headers, "application/json")
 
 
-def refusal(status: int, message: str) -> Response:
+def refusal(status: int, message: str, **more: Any) -> Response:
     """In OpenAI's shape. Its SDK would otherwise retry a 409 or a 500, and so start the run again."""
     headers = {"Retry-After": "1"} if status == 429 else {"X-Should-Retry": "false"}
-    return as_json({"error": {"message": message, "code": status}}, status, headers)
+    return as_json({"error": {"message": message, "code": status, **more}}, status, headers)
 
 
 def as_events(lines: AsyncIterator[str]) -> Response:
@@ -55,7 +55,8 @@ class Route(APIRoute):
                 return response
             except RequestValidationError as error:
                 problems = (f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors()[:5])
-                return refusal(422, f"{'; '.join(problems)}. A body is JSON, sent as application/json.")
+                hint = " A body is JSON, sent as application/json." * (error.errors()[0]["loc"][0] == "body")
+                return refusal(422, f"{'; '.join(problems)}.{hint}")
             except RunNotFound:
                 return refusal(404, "there is no such run.")
             except CrewgraphError as error:

@@ -22,11 +22,11 @@ from crewgraph.errors import InvalidAnswer, RunNotFound
 from crewgraph.formats.schemas import validator_for
 from crewgraph.service import completions
 from crewgraph.service.core import Service
-from crewgraph.service.discretion import as_shown, without_paths
+from crewgraph.service.discretion import shown, shown_event
 from crewgraph.service.following import follow
 from crewgraph.service.replies import Route, as_events, as_json
 
-RunId = Annotated[str | None, Field(pattern=r"^[^/]*[^/.][^/]*$", description="Repeating a request with it is safe.")]
+RunId = Annotated[str | None, Field(description="Repeating a request with it is safe.")]
 Status = Literal["queued", "running", "crashed", "paused", "failed", "cancelled", "completed"]
 
 
@@ -77,10 +77,12 @@ def build(
         owner = info.summary.get("user")
         return info.status != SESSION and (owner == user or oversees(user, owner))
 
-    def sees_inside(run: runs.StoredRun, user: str | None) -> bool:
-        return oversees(user, run.info.summary.get("user"))
+    def sees_inside(info: RunInfo, user: str | None) -> bool:
+        return oversees(user, info.summary.get("user"))
 
     def unreserved(run_id: str | None) -> str | None:
+        if run_id and ("/" in run_id or not run_id.strip(".")):
+            raise HTTPException(422, "a run id is part of a URL, so it cannot hold a slash or be only dots.")
         if run_id and any(re.fullmatch(rf"{re.escape(name)}-\d{{8}}T\d{{6}}Z", run_id) for name in service.schedules):
             raise HTTPException(422, "run ids of that form belong to a schedule. Choose another.")
         if run_id and run_id.startswith(tuple(f"hook-{name}-" for name in service.webhooks)):
@@ -91,6 +93,10 @@ def build(
         if not visible((run := await runs.get(service.store, run_id)).info, user):
             raise RunNotFound(run_id, service.store)
         return run
+
+    async def outcome(run_id: str, user: str | None, status: int = 200) -> Response:
+        run = await find(run_id, user)
+        return as_json(shown(run.to_dict(), sees_inside(run.info, user)), status)
 
     @router.get("/health")
     async def health() -> Response:
@@ -130,12 +136,12 @@ def build(
             for info in page:
                 if len(found) < limit:
                     offset += 1
-                    found += [info.to_dict()] if visible(info, user) else []
+                    found += [shown(info.to_dict(), sees_inside(info, user))] if visible(info, user) else []
         return as_json({"runs": found, "next": offset if len(found) == limit else None})
 
     @router.get("/runs/{run_id}")
     async def get_run(run_id: str, user: User) -> Response:
-        return as_json(without_paths((await find(run_id, user)).to_dict()))
+        return await outcome(run_id, user)
 
     @router.post("/runs/{run_id}/answers", status_code=202)
     @router.post("/runs/{run_id}/resume", status_code=202)
@@ -144,15 +150,18 @@ def build(
         run, body = await find(run_id, user), body or Answers()
         pauses = {id: run.history.pending.get(id) for id in body.answers}
         questions = all(it is None or it.kind == "question" for it in pauses.values())
-        if (body.on_change or body.retry_failed or not questions) and not sees_inside(run, user):
+        if (body.on_change or not questions) and not sees_inside(run.info, user):
             raise HTTPException(403, "only an approver may settle that.")
         answers = {id: _checked(body.answers[id], it) for id, it in pauses.items()}
-        await service.resume(run.info, answers, body.on_change, body.retry_failed)
-        return as_json(without_paths((await find(run_id, user)).to_dict()), 202)
+        await service.resume(run.info, answers, body.on_change, body.retry_failed, user)
+        return await outcome(run_id, user, 202)
 
     @router.post("/runs/{run_id}/cancel")
     async def cancel_run(run_id: str, user: User) -> Response:
-        await find(run_id, user)
+        run = await find(run_id, user)
+        in_doubt = any(step.status == "running" for _, step in run.history.root.side_effects())
+        if in_doubt and not sees_inside(run.info, user):
+            raise HTTPException(403, "this run is in the middle of an action, so only an approver may cancel it.")
         await runs.cancel(service.store, run_id)
         return await get_run(run_id, user)
 
@@ -166,14 +175,14 @@ def build(
     @router.get("/runs/{run_id}/events")
     async def run_events(run_id: str, user: User, last_event_id: Annotated[int, Header()] = 0) -> Response:
         """Server-sent events, from the start or after `Last-Event-ID`, until the run stops."""
-        inside = sees_inside(await find(run_id, user), user)
+        inside = sees_inside((await find(run_id, user)).info, user)
 
         async def lines() -> AsyncIterator[str]:
             async for id, event in follow(service, run_id, last_event_id):
                 if event is None:
                     yield ": waiting\n\n"
-                elif shown := as_shown(event, inside):
-                    yield f"id: {id}\n" * (id is not None) + f"data: {_as_json(shown)}\n\n"
+                elif told := shown_event(event, inside):
+                    yield f"id: {id}\n" * (id is not None) + f"data: {_as_json(told)}\n\n"
 
         return as_events(lines())
 
@@ -184,9 +193,8 @@ def build(
 
         page = html.templates().get_template("run.html")
         view = html.view(run := await find(run_id, user))
-        view |= {"served": True, "data": without_paths(view["data"])} | (
-            {} if sees_inside(run, user) else {"transcripts": []}
-        )
+        view["data"] = shown(view["data"], inside := sees_inside(run.info, user))
+        view.update({} if inside else {"transcripts": [], "costs": {}}, served=True)
         return HTMLResponse(await asyncio.to_thread(page.render, view))
 
     @router.get("/schedules")
@@ -226,7 +234,7 @@ def build(
     @router.post("/v1/chat/completions")
     async def chat_completions(body: completions.Chat, user: User) -> Response:
         """Each node is a model. The last message is its input, and the completion's id is the run's."""
-        return await completions.complete(service, body, user)
+        return await completions.complete(service, body, user, oversees(user, user))
 
     return router
 
@@ -241,7 +249,7 @@ def _as_json(event: Event) -> str:
 
 def _checked(answer: Any, pending: Pending | None) -> Any:
     """The run would refuse a bad answer too, but only after this request has been told that all is well."""
-    if pending is not None and pending.schema:
+    if pending is not None and pending.schema and (pending.kind == "question" or isinstance(answer, dict)):
         for error in validator_for(pending.schema).iter_errors(answer):
             raise InvalidAnswer(f"the answer to {pending.id} does not fit: {error.message[:300]}")
     return from_json(answer, pending)

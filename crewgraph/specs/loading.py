@@ -71,7 +71,7 @@ def _choose(names: dict[str, object], name: str, file: str) -> tuple[str, Node]:
         inside |= members
         stack += members
     # A task with its own output type holds a copy of its node, so go by name as well.
-    used = {(node.kind, node.name) for node in inside}
+    used = {(node.kind, node.name) for node in inside if node.codec is not None}
     tops = {node: key for key, node in nodes.items() if node not in inside and (node.kind, node.name) not in used}
     for kinds in (("crew", "supervisor", "loop", "pipeline"), ("agent",), ("tool", "function")):
         if choices := [key for node, key in tops.items() if node.kind in kinds]:

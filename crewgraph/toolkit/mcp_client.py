@@ -18,6 +18,7 @@ from crewgraph.checkpoints.sharing import Share
 from crewgraph.engine.context import Context
 from crewgraph.engine.node import Setting, checked_name
 from crewgraph.engine.scope import Scope
+from crewgraph.engine.secrets import without_secrets
 from crewgraph.engine.typed import digest
 from crewgraph.engine.values import Input, Value
 from crewgraph.errors import InvalidGraph, StepFailed, ToolError, UsageError, suggest
@@ -106,6 +107,8 @@ class MCP(Toolset):
     @asynccontextmanager
     async def kept_open(self) -> AsyncIterator[None]:
         """Share one connection among all the runs in this block. Otherwise it ends with the last run to use it."""
+        if self._by_run:
+            raise UsageError(f"{self} has each run's own credentials, so it has no one connection to keep open.")
         async with Share(self, self._connection):
             yield
 
@@ -114,9 +117,7 @@ class MCP(Toolset):
             yield f"{self} needs the program {self.command[0]!r}, which is not installed."
 
     def without_keys(self, text: str) -> str:
-        for value in [*self.env.values(), *self.headers.values()]:
-            text = text.replace(value.split()[-1], "[key]") if len(value.strip()) > 7 else text
-        return text
+        return without_secrets(text, (it for it in [*self.env.values(), *self.headers.values()] if len(it.strip()) > 7))
 
     def _connection(self) -> Connection:
         from crewgraph.toolkit.mcp_connection import Connection
@@ -124,12 +125,15 @@ class MCP(Toolset):
         return Connection(self)
 
     def seen_by(self, ctx: Context) -> MCP:
-        """This server, with the run's own credentials."""
+        """This server, with the run's own credentials. They are asked for once, as each asking may give new ones."""
+        return ctx._scope.run.keep((MCP, self), lambda: self._with_credentials(ctx)) if self._by_run else self
+
+    def _with_credentials(self, ctx: Context) -> MCP:
         own = {name: make(ctx) for name, make in self._by_run.items()}
         for name, it in own.items():
             if not (isinstance(it, Mapping) and all(isinstance(text, str) for pair in it.items() for text in pair)):
                 raise InvalidGraph(str(self), [f"its {name}= must return a mapping of texts to texts."])
-        return self.variant(**{name: dict(it) for name, it in own.items()}) if own else self
+        return self.variant(**{name: dict(it) for name, it in own.items()})
 
     async def ask(self, ctx: Context, request: Callable[[Any], Awaitable[Any]]) -> Any:
         """Runs share a connection only if they have the same credentials."""
