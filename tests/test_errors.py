@@ -1,6 +1,7 @@
 """What becomes of errors: caught ones on a replay, credentials in their messages, and whose fault a 500 is."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from helpers import cli, failing, last, mailer, write
 from provider import Say
 
-from crewgraph import Agent, Context, Crew, Task, node, tool
+from crewgraph import Agent, Context, Crew, Runs, Task, node, tool
 from crewgraph.errors import ModelError, RunChanged, RunFailed, ToolError
 from crewgraph.testing import Call, ScriptedModel, check_crashes
 
@@ -30,6 +31,55 @@ def test_a_function_that_caught_an_error_takes_the_same_branch_on_resume(kind):
     write("file", "fine")
     assert node(flow).resume("r", answers={pending.id: "yes"}).output == "yes"
     assert sent == ["escalated"] and seen[0] == seen[1]
+
+
+def test_a_caught_error_is_retried_once_the_step_has_failed_all_the_same():
+    flaky, _ = failing(1)
+
+    async def flow(ctx: Context) -> str:
+        with contextlib.suppress(RuntimeError):
+            return await ctx.call(flaky)
+
+    assert Crew("c", [Task("t", flow, retries=1)]).run().output == "ok"
+
+
+def test_an_error_that_came_beside_a_pause_is_retried():
+    flaky, _ = failing(1)
+
+    async def flow(ctx: Context):
+        return await asyncio.gather(ctx.call(flaky), ctx.ask("Well?"))
+
+    (pending,) = node(flow).run(run_id="r").pending
+    assert node(flow).resume("r", answers={pending.id: "yes"}).output == ["ok", "yes"]
+
+
+def test_a_caught_error_reads_the_same_on_a_replay_and_stores_no_secret():
+    secret, seen = "two words\nand a line", []
+
+    def fetch():
+        raise ValueError(f"bad {secret}")
+
+    async def flow(ctx: Context):
+        try:
+            await ctx.call(fetch)
+        except ValueError as error:
+            seen.append(str(error))
+        await ctx.ask("Well?")
+
+    for _ in range(2):
+        node(flow).run(run_id="r", deps={"password": secret, "keywords": "bad words"})
+    assert seen == ["bad [key]"] * 2 and b"two words" not in Path(".crewgraph/runs.db").read_bytes()
+
+
+def test_deps_may_be_any_object():
+    class Proxy:
+        __slots__ = ("inner",)
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    crew = Crew("c", [Task("t", lambda: 1 / 0, on_error="collect")])
+    assert crew.run(deps=[Proxy(), {"rows": [[0] * 1000] * 1000}]).output.error == "ZeroDivisionError"
 
 
 def test_one_resume_retries_every_call_of_a_function_that_failed():
@@ -85,7 +135,9 @@ def test_a_500_that_one_request_alone_gets_is_that_items_failure(provider):
     result = crew(reply).run({"items": list(range(6))})
     assert result.output[1:] == ["ok"] * 5 and "answers other requests" in result.failures[0].message
     with pytest.raises(RunFailed, match="when the model is back"):
-        crew(lambda _: Say("down", status=500)).run({"items": list(range(6))})
+        flapping = iter([Say("down", status=500), Say("ok")])
+        crew(lambda _: next(flapping, Say("down", status=500))).run({"items": list(range(6))}, run_id="r")
+    assert not Runs().get("r").failures
 
 
 def test_an_approver_is_told_of_the_same_call_made_before():

@@ -257,3 +257,13 @@ def test_an_answer_to_a_question_is_input():
     answers = {crew.run(run_id="r").pending[0].id: KEY}
     assert [crew.resume("r", answers=answers).output for _ in range(2)] == ["[API key]"] * 2
     assert KEY.encode() not in stored()
+
+
+def test_mending_a_blocked_function_repeats_none_of_its_calls():
+    model, endings = ScriptedModel(["draft"]), [KEY, "clean"]
+
+    async def flow(ctx: Context):
+        return f"{await ctx.call(Agent('a', model), 'go')} {endings.pop(0)}"
+
+    crew = Crew("c", [Task("t", flow, retries=1)], middleware=[Guard(checks.secrets(), on="output")])
+    assert crew.run().output == "draft clean" and len(model.requests) == 1

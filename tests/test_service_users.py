@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Annotated
@@ -147,14 +148,22 @@ def test_an_action_under_way_outlasts_a_users_cancel_and_a_shutdown():
 
 
 def test_a_shutdown_begins_no_new_action():
-    (refund, paid), (send, sent) = refunds(1), mailer()
-    crew = Crew("c", [Task("pay", tool(refund), "5"), Task("tell", send, "{pay}")])
+    (refund, paid), (send, sent) = refunds(1.5), mailer()
+    crew = Crew(
+        "c",
+        [
+            Task("pay", tool(refund), "5"),
+            Task("wait", lambda: time.sleep(0.6) or "x"),
+            Task("tell", send, "{wait}", timeout=0.5, on_error="skip"),
+        ],
+        output="tell",
+    )
     with mounted(crew) as client:
         client.post("/runs", json={"node": "c", "run_id": "r"}, **ONE)
         wait_for(lambda: paid)
     assert not sent and Runs().get("r").status == "queued"
     with mounted(crew) as client:
-        assert reaches(client, "r", "completed", **ONE)["output"] == "sent to paid" and paid == [5]
+        assert reaches(client, "r", "completed", **ONE)["output"] == "sent to x" and paid == [5]
 
 
 def test_a_busy_session_names_its_run():

@@ -16,6 +16,7 @@ from crewgraph.engine.graph import MAX_JOBS
 from crewgraph.engine.history import HANDLED
 from crewgraph.engine.ledger import budgeted
 from crewgraph.engine.node import Node
+from crewgraph.engine.retrying import absorbed
 from crewgraph.engine.run import Outlook, Pause
 from crewgraph.engine.scheduler import schedule
 from crewgraph.engine.scope import Scope, as_key
@@ -187,6 +188,7 @@ class Shift:
                 if task.spread and any(step.status == "running" for _, step in scope.step.side_effects()):
                     return await node.enter(scope, given)  # to pause at the call that was cut off
                 if deadline.expired():
+                    scope.retry_calls(scope.step.walk())
                     raise StepFailed(f"it timed out after {task.timeout} s") from error
                 raise
 
@@ -280,7 +282,7 @@ def _prompt(task: Task, values: Mapping[str, Value]) -> Input:
 
 
 def _in_place_of_result(task: Task, scope: Scope) -> Value:
-    scope.run.handled.add(scope.step)
+    scope.run.handled.update(absorbed(scope.step))
     return NOTHING if task.on_error == "skip" else Value(dumps(scope.step.note(HANDLED)["failure"]), codec_for(Failure))
 
 

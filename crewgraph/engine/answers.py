@@ -26,7 +26,7 @@ def encode_answers(
         data = dumps(answer, f"the answer to {id}")
         if id in history.pending:
             _check(history.pending[id], answer)
-            encoded[id] = redact(data) if redact and history.pending[id].kind == "question" else data
+            encoded[id] = as_recorded(history.pending[id], data, redact)
         elif id not in history.answers:
             waits = listed(
                 [f"{pending.id} ({pending.kind} at {pending.path or 'the top'})" for pending in history.waiting()]
@@ -37,6 +37,10 @@ def encode_answers(
         elif history.answers[id] not in (data, redact and redact(data)):
             raise InvalidAnswer(f"{id!r} of run {run_id!r} was already answered, and an answer is final.")
     return encoded
+
+
+def as_recorded(pending: Pending, answer: bytes, redact: Callable[[bytes], bytes] | None) -> bytes:
+    return redact(answer) if redact and pending.kind == "question" else answer
 
 
 def record_answer(journal: Journal, id: str, answer: bytes, by: str | None) -> None:

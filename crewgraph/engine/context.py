@@ -12,7 +12,7 @@ from crewgraph.engine import caught
 from crewgraph.engine.scope import Scope, as_key
 from crewgraph.engine.typed import codec_for, digest
 from crewgraph.engine.values import Value, as_input, input_digest
-from crewgraph.errors import InvalidGraph, InvalidValue, UsageError, stops_run
+from crewgraph.errors import InvalidGraph, InvalidValue, UsageError
 
 if TYPE_CHECKING:
     from crewgraph.engine.middleware import Middleware
@@ -31,7 +31,7 @@ class Context:
     """Given to any function, tool or middleware that has a parameter annotated `Context`, or named `ctx`."""
 
     _owner: Middleware | None = None
-    _ended = False
+    _unwound = _ended = False
 
     def __init__(self, scope: Scope, prefix: str = "") -> None:
         self._scope, self._prefix = scope, prefix
@@ -86,7 +86,7 @@ class Context:
             if key is not None and worker.codec is not None:
                 scope.pinned = True
             if self._owner is None:
-                return await caught.call(worker, scope, given)
+                return await caught.call(worker, scope, given, lambda: not self._unwound)
             return (await worker.enter(scope, given)).load()
         finally:
             del self._live[ended]
@@ -128,24 +128,19 @@ class Context:
 
     async def _supervise(self, work: Awaitable[T]) -> T:
         """Await the code that holds this context, and then any calls that it left under way."""
-        failed = False
         try:
             return await work
-        except Exception as error:
-            failed = not stops_run(error)
-            raise
         except asyncio.CancelledError:
             for task in self._live.values():
                 task.cancel()
             raise
         finally:
+            self._unwound = True
             try:
                 while self._live:
                     await asyncio.wait(list(self._live))
             finally:
                 self._ended = True
-                if failed:
-                    caught.forget(self._scope, f"{self._prefix}call:")
                 for task in self._live.values():
                     task.cancel()
 

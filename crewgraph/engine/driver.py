@@ -12,7 +12,7 @@ from crewgraph.checkpoints.encoding import dumps, loads
 from crewgraph.checkpoints.opening import MEMORY, locate
 from crewgraph.checkpoints.store import QUEUED
 from crewgraph.engine import launch, retrying, sessions
-from crewgraph.engine.answers import encode_answers, record_answer
+from crewgraph.engine.answers import as_recorded, encode_answers, record_answer
 from crewgraph.engine.collector import collecting_less
 from crewgraph.engine.events import Event, Subscriber
 from crewgraph.engine.header import HEADER, INPUT, Header, new_trace
@@ -79,7 +79,7 @@ class Driver:
     async def wind_down(self, status: str) -> None:
         """`stop`, once the side effects under way have ended, so that none is left in doubt. No new one begins."""
         if (run := self._run) is not None:
-            run.closing, deadline = True, run.loop.time() + GRACE
+            run.closing, self._stopped_as, deadline = True, status, run.loop.time() + GRACE
             while run.effects_open and run.loop.time() < deadline:
                 await asyncio.sleep(0.02)
         self.stop(status)
@@ -306,7 +306,8 @@ class Driver:
                 self.stop()
             for id, answer in message.get("answers", {}).items():
                 if id in journal.history.pending:
-                    record_answer(journal, id, answer.encode(), message["by"])
+                    data = as_recorded(journal.history.pending[id], answer.encode(), self.node.chain.redact)
+                    record_answer(journal, id, data, message["by"])
                     run.late.add(id)
                     for wake in list(run.sleepers):
                         wake(id)
@@ -324,7 +325,7 @@ class Driver:
                     journal.write("note", step, HANDLED)
             if retrying.RETRYING in history.root.notes:
                 journal.write("note", history.root, retrying.RETRYING)
-        elif isinstance(outcome, Pause):
+        elif isinstance(outcome, Pause) and not run.closing:
             status = "paused"
         elif isinstance(outcome, Exception) or (isinstance(outcome, asyncio.CancelledError) and not self._stopping):
             status, summary["error"] = "failed", loads(self._root(run).stored(self._explain(run, outcome)[:2000]))

@@ -33,6 +33,8 @@ REFUSED = "refused"
 """The note for the error that a tool's caller got, where the tool itself did not raise it."""
 RAN = "ran"
 """The note for a tool call that took effect, though its result may not have been kept."""
+RAISED = "raised"
+"""The note for the error that a function got from a `ctx.call`."""
 HANDLED = "handled"
 """The note for a failure that `on_error` absorbed."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 
 from crewgraph.checkpoints.encoding import dumps
@@ -10,7 +11,7 @@ from crewgraph.engine.history import HANDLED, History, Step, path_order
 from crewgraph.engine.values import Failure
 
 RETRYING = "run:retrying"
-"""The note that lists, until the run completes, the paths whose work may change because of a retry."""
+"""The note that has, until the run completes, the paths whose earlier work a retry may change, and its time."""
 
 
 def absorbed(step: Step) -> Iterator[Step]:
@@ -41,7 +42,7 @@ def reopen(root: Step, steps: list[Step], write: Callable[[str, Step, str, bytes
         while step.parent is not None:
             affected.setdefault(step.parent, set()).add(step.key)
             step = step.parent
-    paths = {*root.note(RETRYING, ()), *(step.path for step in steps)}
+    paths = {step.path for step in steps}
     for parent, keys in affected.items():
         if parent.status == "done":
             write("start", parent, parent.fingerprint, parent.details)
@@ -50,4 +51,4 @@ def reopen(root: Step, steps: list[Step], write: Callable[[str, Step, str, bytes
         elif parent.info.get("kind") != "each":  # rounds or stages
             first = min(at for at, key in enumerate(parent.children) if key in keys)
             paths.update(child.path for child in list(parent.children.values())[first + 1 :])
-    write("note", root, RETRYING, dumps(sorted(paths)))
+    write("note", root, RETRYING, dumps(root.note(RETRYING, {}) | dict.fromkeys(paths, time.time())))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from crewgraph.checkpoints.encoding import dumps, loads
-from crewgraph.engine.history import Pending, Step
+from crewgraph.engine.history import RAISED, Pending, Step
 from crewgraph.engine.retrying import RETRYING
 from crewgraph.engine.run import Outlook, Pause, Run
 from crewgraph.engine.typed import Codec, digest
@@ -144,15 +144,26 @@ class Scope:
         if stops_run(error):  # the step was cut off, as by a crash, through no fault of its own
             return
         kind = type(error.__cause__ or error).__name__
+        self.run.write("fail", self.step, "", self.stored({"error": kind, "message": self.message_of(error)}))
+        self.retry_calls(self.step.children.values())
+        if getattr(error, "redo", None) != self.step.path:
+            self.reopen(error)
+
+    def message_of(self, error: BaseException) -> str:
+        """As it may be recorded."""
         message = self.run.describe(error)[:20_000]
         for rewrite in reversed(self.rewrites):
             try:
                 message = rewrite(message)
             except Exception as refusal:
                 message = describe(refusal)
-        self.run.write("fail", self.step, "", self.stored({"error": kind, "message": message}))
-        if getattr(error, "redo", None) != self.step.path:
-            self.reopen(error)
+        return message
+
+    def retry_calls(self, steps: Iterable[Step]) -> None:
+        """Catching their errors did not save the attempt, so the next one makes these calls again."""
+        for step in steps:
+            if RAISED in step.notes:
+                self.run.write("note", step, RAISED)
 
     def reopen(self, error: BaseException | None) -> None:
         """Mark the step behind an unhandled error, so that the next attempt does it again.
@@ -162,8 +173,8 @@ class Scope:
         while isinstance(error, Exception) and not stops_run(error):
             if isinstance(error, CrewgraphError) and error.redo is not None:
                 step, error.redo = self.run.history.at(error.redo), None
-                if (failure := step.error) is not None and step.info.get("kind") != "tool":
-                    self.run.write("undo", step)  # its work gave what was refused, and would again
+                if (failure := step.error) and step.value is not None and step.info.get("kind") != "tool":
+                    self.run.write("undo", step)  # its recorded value is what was refused
                     self.run.write("fail", step, "", failure)
                 else:
                     self.run.write("redo", step)
@@ -197,8 +208,8 @@ class Scope:
     def keeps(self, reason: str) -> bool:
         """Whether finished work that no longer matches is to be kept, rather than done again."""
         run, path = self.run, self.step.path
-        retried = run.keep(RETRYING, lambda: {*run.history.root.note(RETRYING, ())})
-        if retried and any(scope.step.path in retried for scope in self.lineage()):
+        retried = run.keep(RETRYING, lambda: run.history.root.note(RETRYING, {}))
+        if retried and any(retried.get(scope.step.path, 0) > self.step.started for scope in self.lineage()):
             return False
         if run.on_change == "keep":
             return True

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import math
-import time
 from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -81,7 +79,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
             troubles.append(f"model {model.name!r} was passed over, having just failed")
             outage = True
             continue
-        call, began = _Call(scope, request, model, gate), time.monotonic()
+        call = _Call(scope, request, model, gate)
         try:
             reply = await call.answer()
         except Fault as fault:
@@ -92,12 +90,12 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
             if fault.status in (400, 413, 422) and not fault.out_of_credit:  # this request is at fault, not the model
                 raise ModelError(trouble) from None
             troubles.append(trouble + (" Check its api_key." if fault.status in (401, 403) else ""))
-            if fault.status != 500 or gate.last_good < call.first_fault:  # or else it has since answered others
+            if fault.status != 500 or not call.fails_alone:
                 outage = True
                 gate.trip()
             scope.emit("retry", {"model": model.name, "error": said, "fallback": not last})
         else:
-            gate.mend(began)
+            gate.mend()
             return Value.of(reply.to_dict())
     if not outage:
         raise ModelError(f"{'; '.join(troubles)}\nIt answers other requests, so the cause seems to be in this one.")
@@ -107,7 +105,7 @@ async def _from_any_model(scope: Scope, request: Request) -> Value:
 class _Call:
     """One request to one model, tried until it gives a whole answer."""
 
-    first_fault = math.inf
+    fails_alone = False
 
     def __init__(self, scope: Scope, request: Request, model: Model, gate: Gate) -> None:
         self.scope, self.request, self.model, self.gate = scope, request, model, gate
@@ -137,7 +135,11 @@ class _Call:
             try:
                 reply, limit, usage = await self._attempt()
             except Fault as fault:
-                reply, limit, usage = await self._retry([fault])
+                with self.gate.retrying() as others_succeed:
+                    try:
+                        reply, limit, usage = await self._retry([fault])
+                    finally:
+                        self.fails_alone = others_succeed()
             # A reply that stopped well short of our limit met one of the server's own.
             if (
                 reply.finish != "length"
@@ -161,7 +163,6 @@ class _Call:
 
     async def _retry(self, first: list[Fault]) -> tuple[Reply, int | None, Usage]:
         """tenacity costs more than a call that succeeds, so it takes over only at the first fault."""
-        self.first_fault = time.monotonic()
         import tenacity
 
         async def attempt() -> tuple[Reply, int | None, Usage]:

@@ -6,6 +6,8 @@ import asyncio
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from crewgraph.models.model import Model
@@ -30,8 +32,9 @@ class Gate:
         self._recent: deque[Ticket] = deque()
         self._tokens = 0
         self._broken_until = 0.0
-        self.last_good = 0.0
-        """When the latest call that got an answer began."""
+        self._answers = self._failing = 0
+        self._last_was_good = False
+        """Whether a call has been answered since the last one began to fail."""
 
     async def enter(self, model: Model, tokens: int) -> Ticket | None:
         """Wait for a turn. Requests are spread evenly, since providers enforce `rpm` over spans under a minute."""
@@ -78,8 +81,19 @@ class Gate:
     def trip(self) -> None:
         self._broken_until = time.monotonic() + COOL_OFF
 
-    def mend(self, began: float) -> None:
-        self._broken_until, self.last_good = 0.0, max(self.last_good, began)
+    def mend(self) -> None:
+        self._broken_until, self._last_was_good = 0.0, True
+        self._answers += 1
+
+    @contextmanager
+    def retrying(self) -> Iterator[Callable[[], bool]]:
+        """Around a call's retries. Gives a test of whether the model has plainly been answering others meanwhile."""
+        before, self._last_was_good = self._answers, False
+        self._failing += 1
+        try:
+            yield lambda: self._last_was_good and self._answers - before >= 3 * self._failing
+        finally:
+            self._failing -= 1
 
     def admits(self) -> bool:
         """False while the breaker is open. After the cool-off, one caller is let through to find out."""

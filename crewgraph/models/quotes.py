@@ -102,7 +102,8 @@ class Sizer:
             enough = max(enough, _MODEST)
         scarce = enough if lengths.count else max(enough, _FIRST_LIMIT_IF_UNLISTED)
         most = max(enough, _FIRST_LIMIT if model.output_ceiling else _FIRST_LIMIT_IF_UNLISTED)
-        if lengths.count >= _PATTERN and not self._has_tools:  # a crash is charged at the limit, so keep that near
+        if lengths.count >= _PATTERN and not self._has_tools and not cut_at:
+            # A crash is charged at the limit, so keep that near.
             most = max(enough, min(most, 4 * lengths.longest))
         limits = (int(min(limit, self.ceiling())) for limit in (least, enough, scarce, most))
         return Quote(model.name, tokens, None if per_input is None else tokens * per_input, per_output, *limits)

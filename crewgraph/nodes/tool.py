@@ -191,8 +191,9 @@ class Tool(Function):
             return await self._counted(scope, call, arguments)
 
     async def _counted(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Value:
-        if self.unsafe and scope.run.closing:
-            await asyncio.Event().wait()  # until the run is stopped
+        if self.unsafe and scope.run.closing and not any(it.step.info.get("unsafe") for it in scope.lineage()[1:]):
+            scope.hold(1)
+            raise Pause
         if self.unsafe or scope.step.status != "running":  # going on with a paused call is not a new call
             await count_tool_call(scope)
         details = self.details_of(call)

@@ -13,7 +13,7 @@ from crewgraph.checkpoints.encoding import loads, plain
 from crewgraph.engine.context import Context
 from crewgraph.engine.middleware import Middleware, Next
 from crewgraph.engine.run import Pause
-from crewgraph.errors import UsageError, describe
+from crewgraph.errors import UsageError
 from crewgraph.models import Reply, Request
 from crewgraph.nodes.tool import ToolCall
 from crewgraph.policy import checks
@@ -57,7 +57,10 @@ class AuditLog(Middleware):
             outcome = "paused"
             raise
         except Exception as error:
-            outcome, content["error"] = "failed" if ctx._scope.step.status else "refused", describe(error)
+            outcome, content["error"] = (
+                "failed" if ctx._scope.step.status else "refused",
+                ctx._scope.run.describe(error),
+            )
             raise
         finally:
             self._write(ctx, about | {"outcome": outcome, "seconds": round(time.monotonic() - began, 4)}, content)

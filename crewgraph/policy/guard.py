@@ -64,7 +64,9 @@ class Guard(Middleware):
         if "output" in self._rewrites:
             ctx.before_recording(self._cleaned)
         elif "output" in self._blocks and not spoken:
-            ctx.before_recording(lambda output: self._admitted(output, Blocked, f"the output of {node}", ctx.path))
+            ctx.before_recording(
+                lambda output: self._admitted(output, Blocked, f"the output of {node}", _last_turn(ctx))
+            )
         output = await next(call if given is call.input else call.replace(input=given))
         return (
             output if spoken else await self._screen(ctx, "output", output, Blocked, f"the output of {node}", redo=True)
@@ -148,6 +150,18 @@ class Guard(Middleware):
         except (ValueError, RecursionError):
             return self.redact(text)
         return text if (cleaned := self._redacted(data)) == data else json.dumps(cleaned, ensure_ascii=False)
+
+
+def _last_turn(ctx: Context) -> str | None:
+    """Where an agent gave its answer. A function has no such step, and simply runs again."""
+    return next(
+        (
+            step.path
+            for key, step in reversed(list(ctx._scope.step.children.items()))
+            if key.startswith("turn:") and step.status
+        ),
+        None,
+    )
 
 
 def text_in(value: Any) -> str:

@@ -159,7 +159,9 @@ def build(
     @router.post("/runs/{run_id}/cancel")
     async def cancel_run(run_id: str, user: User) -> Response:
         run = await find(run_id, user)
-        in_doubt = any(step.status == "running" for _, step in run.history.root.side_effects())
+        in_doubt = any(
+            run.status_of(step) in ("running", "paused", "stopped") for _, step in run.history.root.side_effects()
+        )
         if in_doubt and not sees_inside(run.info, user):
             raise HTTPException(403, "this run is in the middle of an action, so only an approver may cancel it.")
         await runs.cancel(service.store, run_id)
