@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import threading
 
-_THRESHOLD = 20_000
+_THRESHOLD = 100_000
 
 
 class _CollectingLess:

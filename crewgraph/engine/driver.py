@@ -121,9 +121,8 @@ class Driver:
 
     async def drive(self) -> Result:
         async with open_store(self.options.get("store"), self.node) as store:
-            with collecting_less:
-                journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
-                result = await self._drive(store, journal)
+            journal = await Journal.open(store, self.run_id, None if self.must_exist else self.node.name)
+            result = await self._drive(store, journal)
             unreachable = self.options.get("run_id") is None and locate(self.options.get("store")) == MEMORY
             if unreachable and result.status == "completed":
                 await store.delete(await store.claim(self.run_id))
@@ -284,6 +283,7 @@ class Driver:
         run.emit("run_started", "", {"node": self.node.name, "resumed": not journal.is_new})
         while not self._stopping:
             task = self._pass = asyncio.create_task(self._enter(run, given, seat))
+            journal.postpone()
             try:
                 while not task.done():
                     await inbox.wait(self.run_id, task)

@@ -140,6 +140,8 @@ class History:
         """The last answer that each pause turned down."""
         self.given: list[tuple[Pending, bytes, float]] = []
         """Each answer, with its pause and its time."""
+        self.effects: set[bytes] = set()
+        """The details of every unsafe call that has been made, whatever came of it."""
         self.spenders: list[Step] = []
         steps = {"": self.root}
         for kind, path, time, label, payload in records:
@@ -158,6 +160,8 @@ class History:
             step.status, step.fingerprint, step.details, step.started = "running", label, payload, time
             step.error, step.began = None, step.began or time
             step.tries += 1
+            if b'"unsafe"' in payload:
+                self.effects.add(payload)
         elif kind == "done":
             step.status, step.value, step.ended = "done", payload or None, time
         elif kind == "spend" or kind == "reserve":

@@ -71,6 +71,12 @@ class Journal:
             if self.broken is not None:
                 raise self.broken
 
+    def postpone(self) -> None:
+        """Let the tasks that are now ready add their records to the commit that is due."""
+        if self._next is not None and self._in_flight is None:
+            self._next.cancel()
+            self._wake()
+
     def when_committed(self, callback: Callable[[], object]) -> None:
         """Call back, in order, once all that was written is committed. After a failed write, never."""
         if self._next is not None:

@@ -87,11 +87,6 @@ class Run:
     def threads(self) -> asyncio.Semaphore:
         return asyncio.Semaphore(MAX_THREADS)
 
-    @functools.cached_property
-    def effects_begun(self) -> set[bytes]:
-        """The details of every unsafe call that has been made, whatever came of it."""
-        return {step.details for step in self.history.root.walk() if b'"unsafe"' in step.details}
-
     def describe(self, error: BaseException) -> str:
         return without_secrets(describe(error), secrets_in(self.deps))
 

@@ -13,6 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iter
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from crewgraph.engine.collector import collecting_less
 from crewgraph.engine.driver import Driver
 from crewgraph.engine.events import Event
 from crewgraph.engine.launch import command
@@ -28,7 +29,8 @@ async def wait(driver: Driver) -> Result:
     """Drive a run. If the caller is cancelled, the run is stopped and saved before the cancellation goes on."""
     task = asyncio.ensure_future(driver.drive())
     try:
-        await asyncio.wait([task])
+        with collecting_less:
+            await asyncio.wait([task])
     except asyncio.CancelledError:
         await _stop(driver, task)
         raise

@@ -52,7 +52,7 @@ class Consent:
                     f"{tool.name} was not run: its approval predicate raised {at.run.describe(error)}"
                 ) from error
             if wanted or self._asked_before():
-                again = tool.unsafe and tool.details_of(call) in at.run.effects_begun
+                again = tool.unsafe and tool.details_of(call) in at.run.history.effects
                 raise self._ask(call.arguments, " This run has made the same call before." * again)
         if any(scope.held_back for scope in at.lineage()):
             raise Pause

@@ -196,10 +196,7 @@ class Tool(Function):
             raise Pause
         if self.unsafe or scope.step.status != "running":  # going on with a paused call is not a new call
             await count_tool_call(scope)
-        details = self.details_of(call)
-        if self.unsafe:
-            scope.run.effects_begun.add(details)
-        return await scope.perform(details, self.codec, self._work, scope, call, arguments)
+        return await scope.perform(self.details_of(call), self.codec, self._work, scope, call, arguments)
 
     def details_of(self, call: ToolCall) -> bytes:
         about = {"kind": "tool", "name": self.name} | ({"unsafe": True} if self.unsafe else {})
