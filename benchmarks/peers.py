@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -42,7 +43,8 @@ def once(entrant, workload, size=None, **env):
         elapsed = time.perf_counter() - began
     if done.returncode:
         sys.exit(f"{entrant} failed at {workload}:\n{done.stderr[-3000:]}")
-    return json.loads(next(line for line in done.stdout.splitlines() if '"disk"' in line)) | {"process": elapsed}
+    figures = re.search(r'\{[^{}]*"disk"[^{}]*\}', done.stdout)  # a peer may be printing at the same time
+    return json.loads(figures[0]) | {"process": elapsed}
 
 
 def main():
