@@ -97,7 +97,7 @@ class RunChanged(CrewgraphError):
 
     def __init__(self, run_id: str, changes: Sequence[str]) -> None:
         self.changes = list(changes)
-        alike = Counter(re.sub(r"item:[^/]*?(?=/|: )", "item:*", change) for change in changes)
+        alike = Counter(map(any_item, changes))
         lines = (
             self.changes if len(changes) <= 10 else [f"{it} ({n:,} items)" if n > 1 else it for it, n in alike.items()]
         )
@@ -192,6 +192,11 @@ def describe(error: BaseException) -> str:
 def listed(lines: Sequence[str], most: int = 50) -> str:
     more = [f"and {len(lines) - most} more"] if len(lines) > most else []
     return "".join(f"\n  {line}" for line in [*lines[:most], *more])
+
+
+def any_item(line: str) -> str:
+    """A path, or a line that starts with one, as it reads for every item of its `each`."""
+    return re.sub(r"item:[^/]*?(?=/|: |$)", "item:*", line)
 
 
 def nearest(name: str, choices: Iterable[str], cutoff: float = 0.7) -> str | None:

@@ -17,7 +17,6 @@ class _Run:
     epoch: int = 0
     owned: bool = False
     entries: list[bytes] = field(default_factory=list)
-    inbox: list[bytes] = field(default_factory=list)
 
 
 class MemoryStore:
@@ -25,7 +24,7 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._runs: dict[str, _Run] = {}
-        self._addressed: set[str] = set()
+        self._inbox: dict[str, list[bytes]] = {}
         self._lock = threading.Lock()
 
     def __str__(self) -> str:
@@ -40,7 +39,8 @@ class MemoryStore:
                 raise locked(run_id)
             run.epoch += 1
             claim = Claim(run.info, run.epoch, list(run.entries))
-            run.owned, run.inbox, run.info = True, [], replace(run.info, status="running")
+            self._inbox.pop(run_id, None)
+            run.owned, run.info = True, replace(run.info, status="running")
             return claim
 
     async def append(self, claim: Claim, entry: bytes, *, flush: bool) -> None:
@@ -53,6 +53,7 @@ class MemoryStore:
 
     async def delete(self, claim: Claim) -> None:
         del self._runs[self._append(claim, b"").info.run_id]
+        self._inbox.pop(claim.info.run_id, None)
 
     async def info(self, run_id: str) -> RunInfo:
         return self._find(run_id).info
@@ -67,18 +68,14 @@ class MemoryStore:
 
     async def send(self, run_id: str, message: bytes) -> None:
         with self._lock:
-            self._find(run_id).inbox.append(message)
-            self._addressed.add(run_id)
+            self._inbox.setdefault(self._find(run_id).info.run_id, []).append(message)
 
     async def addressed(self) -> set[str]:
-        return set(self._addressed)
+        return set(self._inbox)
 
     async def receive(self, claim: Claim) -> list[bytes]:
         with self._lock:
-            run = self._find(claim.info.run_id)
-            messages, run.inbox = run.inbox, []
-            self._addressed.discard(claim.info.run_id)
-            return messages
+            return self._inbox.pop(self._find(claim.info.run_id).info.run_id, [])
 
     async def close(self) -> None:
         """There is nothing to free."""

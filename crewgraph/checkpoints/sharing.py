@@ -17,7 +17,7 @@ _open: dict[Hashable, list[Any]] = {}
 
 
 class Share(Generic[T]):
-    """One user's share of the resource called `name`, from now until it is closed."""
+    """One user's share of the resource called `name`, from now until it is exited."""
 
     __slots__ = ("_key", "resource")
 
@@ -27,15 +27,12 @@ class Share(Generic[T]):
         held[1] += 1
         self.resource: T = held[0]
 
-    async def close(self) -> None:
+    async def __aenter__(self) -> T:
+        return self.resource
+
+    async def __aexit__(self, *_: object) -> None:
         held = _open[self._key]
         held[1] -= 1
         if not held[1]:
             del _open[self._key]
             await self.resource.close()
-
-    async def __aenter__(self) -> T:
-        return self.resource
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import re
 import sys
 import time
 from collections import Counter
@@ -23,7 +22,7 @@ from crewgraph.engine.node import Node
 from crewgraph.engine.result import Result
 from crewgraph.engine.runs import Runs, StoredRun
 from crewgraph.engine.usage import Budget
-from crewgraph.errors import InvalidAnswer, RunFailed, RunLocked, UsageError
+from crewgraph.errors import InvalidAnswer, RunFailed, RunLocked, UsageError, any_item
 from crewgraph.specs.loading import BATCH, load
 from crewgraph.viz.progress import watch
 
@@ -56,9 +55,7 @@ def resume(args: argparse.Namespace) -> int:
             show_json([asdict(step) for step in outlook])
         else:
             brief = len(outlook) > 50
-            rows = Counter(
-                (it.action, re.sub(r"item:[^/]*", "item:*", it.path) if brief else it.path, it.reason) for it in outlook
-            )
+            rows = Counter((it.action, any_item(it.path) if brief else it.path, it.reason) for it in outlook)
             show_table(
                 (action, path or node.name, f"({count:,} items)" * (count > 1), why)
                 for (action, path, why), count in rows.items()

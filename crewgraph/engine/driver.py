@@ -138,11 +138,9 @@ class Driver:
                 await journal.abandon()
             raise
         try:
-            try:
+            async with run.exit:
                 if outcome is None:
                     outcome = await self._work(journal, run, given, seat)
-            finally:
-                await run.close()
             if seat is not None and isinstance(outcome, Value):
                 await journal.commit(flush=True)
                 turn = self._root(run).stored(self.node.exchange(journal.history.root, given, outcome))

@@ -109,6 +109,11 @@ class Step:
         info: dict[str, Any] = loads(self.details)
         return info
 
+    @property
+    def unsafe(self) -> bool:
+        """Whether it is a call of an unsafe tool. Most details need not be parsed to tell."""
+        return b'"unsafe"' in self.details and bool(self.info.get("unsafe"))
+
     def note(self, name: str, default: Any = None) -> Any:
         return loads(self.notes[name]) if name in self.notes else default
 
@@ -123,7 +128,7 @@ class Step:
     def side_effects(self) -> list[tuple[str, Step]]:
         """The unsafe calls at or below this step that ran, or may have."""
         begun = (step for step in self.walk() if step.status in ("running", "done") or RAN in step.notes)
-        return [(step.info["name"], step) for step in begun if b'"unsafe"' in step.details and step.info.get("unsafe")]
+        return [(step.info["name"], step) for step in begun if step.unsafe]
 
     def usage(self) -> Usage:
         return sum((usage for step in self.walk() for _, usage in step.spends), Usage())

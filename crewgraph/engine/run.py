@@ -7,6 +7,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -76,8 +77,7 @@ class Run:
         self.closing = False
         self.rejections: dict[str, str] = {}
         self.failures: list[tuple[str, BaseException]] = []
-        self.held: list[Closable] = []
-        """What is closed when the pass ends, last first."""
+        self.exit = AsyncExitStack()
         self.loop = asyncio.get_running_loop()
         self._kept: dict[Hashable, Any] = {}
         self.write = journal.write if journal else _write_nothing
@@ -108,18 +108,11 @@ class Run:
     def resource(self, key: Hashable, make: Callable[[], R]) -> R:
         """A connection or the like, shared with overlapping runs and held until this one ends."""
         if key not in self._kept:
-            self.held.append(share := Share(key, make))
+            share = Share(key, make)
+            self.exit.push_async_exit(share)
             self._kept[key] = share.resource
         resource: R = self._kept[key]
         return resource
-
-    async def close(self) -> None:
-        while self.held:
-            try:
-                await self.held.pop().close()
-            except BaseException:
-                await self.close()
-                raise
 
 
 def _write_nothing(kind: str, step: Step, label: str = "", payload: bytes = b"", at: float | None = None) -> None:

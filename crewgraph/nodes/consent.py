@@ -57,7 +57,7 @@ class Consent:
         if any(scope.held_back for scope in at.lineage()):
             raise Pause
         if step.status == "running" or RAN in step.notes:
-            if not (tool.unsafe and step.info.get("unsafe")):
+            if not (tool.unsafe and step.unsafe):
                 return None
             why = "ran, but its result was not kept" if RAN in step.notes else "was cut off"
             result = self._decide(at, at.pause_id("unknown", step.tries), call, why)

@@ -185,18 +185,13 @@ class Tool(Function):
         arguments = self._checked(call.arguments)
         if (result := await consent.obtain(scope, call, arguments)) is not None:
             return await scope.perform(self.details_of(call), self.codec, asyncio.sleep, 0, result)
-        if self.signature.is_async:
-            return await self._counted(scope, call, arguments)
-        async with scope.run.threads:
-            return await self._counted(scope, call, arguments)
-
-    async def _counted(self, scope: Scope, call: ToolCall, arguments: dict[str, Any]) -> Value:
-        if self.unsafe and scope.run.closing and not any(it.step.info.get("unsafe") for it in scope.lineage()[1:]):
-            scope.hold(1)
-            raise Pause
-        if self.unsafe or scope.step.status != "running":  # going on with a paused call is not a new call
-            await count_tool_call(scope)
-        return await scope.perform(self.details_of(call), self.codec, self._work, scope, call, arguments)
+        async with nullcontext() if self.signature.is_async else scope.run.threads:
+            if self.unsafe and scope.run.closing and not any(above.step.unsafe for above in scope.lineage()[1:]):
+                scope.hold(1)
+                raise Pause
+            if self.unsafe or step.status != "running":  # going on with a paused call is not a new call
+                await count_tool_call(scope)
+            return await scope.perform(self.details_of(call), self.codec, self._work, scope, call, arguments)
 
     def details_of(self, call: ToolCall) -> bytes:
         about = {"kind": "tool", "name": self.name} | ({"unsafe": True} if self.unsafe else {})

@@ -74,8 +74,7 @@ def build(
         return user is None or approver(user, owner)
 
     def visible(info: RunInfo, user: str | None) -> bool:
-        owner = info.summary.get("user")
-        return info.status != SESSION and (owner == user or oversees(user, owner))
+        return info.status != SESSION and (info.summary.get("user") == user or sees_inside(info, user))
 
     def sees_inside(info: RunInfo, user: str | None) -> bool:
         return oversees(user, info.summary.get("user"))

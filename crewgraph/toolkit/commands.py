@@ -59,7 +59,7 @@ def shell(
         if not background:
             return await run(ctx, min(timeout or longest, longest), "bash", "-c", "--", command)
         process, job = await start(ctx, "bash", "-c", "--", command), f"job-{ctx.idempotency_key[:6]}"
-        ctx._scope.run.held.append(process)
+        ctx._scope.run.exit.push_async_callback(process.close)
         _jobs(ctx)[job] = process
         return f"Started {job}."
 
