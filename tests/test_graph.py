@@ -257,3 +257,17 @@ def test_endless_recursion_is_refused():
 
     with pytest.raises(RunFailed, match="nested over 100 deep"):
         node(down).run(0)
+
+
+def test_a_list_past_the_size_limit_is_refused_before_any_item_runs():
+    ran = []
+    crew = Crew("c", [Task("items", lambda: [0] * 1_000_001), Task("all", lambda item: ran.append(item), each="items")])
+    with pytest.raises(RunFailed, match="the limit is 1,000,000"):
+        crew.run()
+    assert not ran
+
+
+def test_a_crew_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("crewgraph.crews.wiring.MAX_JOBS", 2)
+    with pytest.raises(InvalidGraph, match="it has 3 tasks, and the limit is 2"):
+        Crew("c", [Task(name, lambda: 1) for name in "abc"]).run()
